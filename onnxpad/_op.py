@@ -1,0 +1,49 @@
+"""One node as a runtime's limits see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from onnxpad._padding import Pad, Shape
+
+CUSTOM_DOMAIN = "onnxpad"
+CUSTOM_VERSION = 1
+CUSTOM_PAD = f"{CUSTOM_DOMAIN}.Pad"
+
+
+class Trait(Enum):
+    # How a Pad is spelled.
+    AMOUNTS_ATTRIBUTE = auto()
+    AXES = auto()
+    NEGATIVE_AXES = auto()
+    INT32_AXES = auto()
+    # What is around a Pad.
+    CONSTANT_DATA = auto()
+    BESIDE_TRANSPOSE = auto()
+    FEEDS_CONV = auto()
+    FEEDS_CONV_WEIGHT = auto()
+    FEEDS_MAX_POOL = auto()
+    FEEDS_AVERAGE_POOL = auto()
+    FEEDS_UNEVEN_AVERAGE = auto()  # its divisor depends on the window: own pads or ceil_mode
+    COVERS_POOL_KERNEL = auto()
+    # Slice, Concat and Gather.
+    WHOLE_FLIP = auto()
+    PARTIAL_FLIP = auto()
+    COMPUTED = auto()  # bounds or indices known only at run time
+    INNER_AXIS = auto()  # any axis but the last
+    DYNAMIC_AXIS = auto()
+    REPEATED_INPUT = auto()
+
+
+@dataclass(frozen=True)
+class Op:
+    """`dtype` is NumPy's name for the type moved, and `shape` is that of the first input."""
+
+    type: str
+    opset: int
+    dtype: str | None
+    shape: Shape | None
+    traits: frozenset[Trait] = frozenset()
+    inputs: int = 1
+    pad: Pad | None = None

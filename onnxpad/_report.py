@@ -1,0 +1,103 @@
+"""Findings, reports and errors. Their fields and codes are public: see docs/reference.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+Status = Literal["verified", "failed", "not compared"]
+
+REPORT_FORMAT = 1
+
+
+class OnnxPadError(Exception):
+    """The input, the arguments or the installation do not allow what was asked."""
+
+
+class VerificationError(OnnxPadError):
+    """The rewritten model gave other results than it should. Nothing was written."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.report)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fact about one node. A problem that `fix` repaired has severity "info"."""
+
+    code: str
+    severity: Severity
+    node: str
+    targets: tuple[str, ...]
+    cause: str
+    remedy: str
+    least_length: int | None = None
+    evidence: Literal["measured", "source"] | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """One comparison: its subject, what ran it, and how it ended."""
+
+    subject: Literal["rewrites", "model", "module"]
+    runtime: str
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True)
+class TargetSummary:
+    """How the model fares on one target."""
+
+    target: str
+    requested: bool
+    evidence: Literal["measured", "source", "definition"]
+    errors: int
+    warnings: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `check` found, or what `fix` did and what remains."""
+
+    findings: tuple[Finding, ...]
+    targets: tuple[TargetSummary, ...]
+    nodes_before: int
+    nodes_after: int
+    opset_before: int
+    opset_after: int
+    pads: dict[str, int] = field(default_factory=dict)
+    verification: tuple[Verification, ...] = ()
+    output: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether no error remains on the requested targets."""
+        requested = {summary.target for summary in self.targets if summary.requested}
+        return not any(
+            finding.severity == "error" and (not finding.targets or requested & {*finding.targets})
+            for finding in self.findings
+        )
+
+    def to_json(self) -> str:
+        """The report as `--json` prints it."""
+        fields = {"format": REPORT_FORMAT, "ok": self.ok, **dataclasses.asdict(self)}
+        return json.dumps(fields, indent=2)
+
+
+def printable(text: object) -> str:
+    """`text` with its control characters spelled out, so that a terminal cannot act on them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def brief(error: object, limit: int = 300) -> str:
+    """Another library's message as one short printable line."""
+    text = printable(" ".join(str(error).split()))
+    return text if len(text) <= limit else text[: limit - 3] + "..."
