@@ -1,0 +1,1 @@
+"""Reading, analysing, editing and writing ONNX graphs."""

@@ -1,0 +1,159 @@
+"""Turns nodes into the `Op` values that limits are written against."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import onnx_ir as ir
+
+from onnxpad._graph import folding, sites
+from onnxpad._graph.facts import Facts, has_axes, is_pad
+from onnxpad._op import CUSTOM_PAD, Op, Trait
+from onnxpad._padding import LONGEST, Pad
+
+# An optimiser removes these, or looks through them, before it fuses.
+_TRANSPARENT = ("Identity", "Dropout", "Cast", "CastLike")
+_FARTHEST = 64
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose elements the node moves, as opposed to those that say how."""
+    positions = {"Concat": slice(None), "ScatterND": slice(0, 3, 2)}.get(node.op_type, slice(1))
+    return [value for value in node.inputs[positions] if value is not None]
+
+
+def data_nodes(nodes: Collection[ir.Node], output: ir.Value) -> list[ir.Node]:
+    """Those of `nodes` that the data passes through on its way to `output`."""
+    inside, found, pending = set(nodes), set(), [output]
+    while pending:
+        node = pending.pop().producer()
+        if node in inside and node not in found and node.op_type != "Constant":
+            found.add(node)
+            pending += data_inputs(node)
+    return [node for node in nodes if node in found]
+
+
+def describe(node: ir.Node, facts: Facts, around: frozenset[Trait] = frozenset()) -> Op:
+    """`around` is what lies beyond the graph, for a node of a form that is not in place yet."""
+    first = facts[node.inputs[0]]
+    dtype = first.dtype
+    if node.op_type == "Cast":  # limits are about the type that the cast gets away from
+        types = [t for t in (dtype, facts[node.outputs[0]].dtype) if t is not None]
+        dtype = min(types, key=lambda t: t.bitwidth if t != ir.DataType.STRING else 0, default=None)
+    name = None if dtype is None else dtype.numpy().name
+    if not is_pad(node):
+        traits = frozenset(_movement_traits(node, facts)) | (around & {Trait.CONSTANT_DATA})
+        count = len(node.inputs) if node.op_type == "Concat" else 1
+        return Op(node.op_type, facts.opset, name, first.shape, traits, count)
+    site = sites.read(node, facts)
+    pad = site.pad if isinstance(site, sites.Site) else site.guess
+    output = node.outputs[0]
+    if not any(v.is_graph_output() for v in _aliases(output, facts)):
+        around &= {Trait.CONSTANT_DATA}
+    traits = around | {*_spelling(node, facts)} | surroundings(node.inputs[0], output, pad, facts)
+    op_type = CUSTOM_PAD if node.domain else "Pad"
+    return Op(op_type, facts.opset, name, pad.shape if pad else first.shape, traits, pad=pad)
+
+
+def surroundings(
+    source: ir.Value | None, output: ir.Value, pad: Pad | None, facts: Facts
+) -> frozenset[Trait]:
+    """What a runtime's optimiser will find on either side of a pad."""
+    traits = set()
+    if source is not None and facts.is_constant(source):
+        traits.add(Trait.CONSTANT_DATA)
+    if source is not None and (producer := source.producer()) and producer.op_type == "Transpose":
+        traits.add(Trait.BESIDE_TRANSPOSE)
+    for alias in _aliases(output, facts):
+        for reader, index in alias.uses():
+            if not reader.domain:
+                traits.update(_reader_traits(reader, index, pad, facts))
+    return frozenset(traits)
+
+
+def _aliases(value: ir.Value, facts: Facts) -> list[ir.Value]:
+    """The value, and those that it becomes once functions are inlined and no-ops removed."""
+    found = [value]
+    for alias in found:
+        if len(found) > _FARTHEST:
+            break
+        for reader, index in alias.uses():
+            if (function := facts.callee(reader)) is not None:
+                found += function.inputs[index : index + 1]
+            elif reader.op_type in _TRANSPARENT and index == 0:
+                found += reader.outputs[:1]
+        if alias.is_graph_output():
+            for function, calls in facts.callers.items():
+                for index in (i for i, output in enumerate(function.outputs) if output is alias):
+                    found += (call.outputs[index] for call in calls if index < len(call.outputs))
+    return found
+
+
+def _reader_traits(reader: ir.Node, index: int, pad: Pad | None, facts: Facts) -> Iterator[Trait]:
+    given = facts.attributes(reader)
+    if reader.op_type == "Transpose":
+        yield Trait.BESIDE_TRANSPOSE
+    if given.get("auto_pad", "NOTSET") != "NOTSET":
+        return
+    if reader.op_type == "Conv":
+        yield Trait.FEEDS_CONV_WEIGHT if index else Trait.FEEDS_CONV
+    if reader.op_type not in ("MaxPool", "AveragePool"):
+        return
+    yield Trait.FEEDS_MAX_POOL if reader.op_type == "MaxPool" else Trait.FEEDS_AVERAGE_POOL
+    kernel, own = int_list(given.get("kernel_shape")), int_list(given.get("pads"))
+    if reader.op_type == "AveragePool" and (given.get("ceil_mode") or any(own)):
+        yield Trait.FEEDS_UNEVEN_AVERAGE
+    for axis in pad.axes if pad else ():
+        i = axis.index - 2
+        if axis.fixed and 0 <= i < len(kernel):
+            totals = zip(axis.fixed, own[i :: len(kernel)] or (0, 0), strict=False)
+            if max(map(sum, totals)) >= kernel[i]:
+                yield Trait.COVERS_POOL_KERNEL
+
+
+def int_list(attribute: object) -> list[int]:
+    """An attribute that should be a list of integers; empty if it is anything else."""
+    if isinstance(attribute, list | tuple) and all(isinstance(n, int) for n in attribute):
+        return list(attribute)
+    return []
+
+
+def _spelling(node: ir.Node, facts: Facts) -> Iterator[Trait]:
+    if len(node.inputs) == 1:
+        yield Trait.AMOUNTS_ATTRIBUTE
+    if has_axes(node):
+        yield Trait.AXES
+        axes = facts[node.inputs[3]]
+        if axes.dtype == ir.DataType.INT32:
+            yield Trait.INT32_AXES
+        if axes.constant is None or (axes.constant < 0).any():
+            yield Trait.NEGATIVE_AXES
+
+
+def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
+    given, shape = facts.attributes(node), facts[node.inputs[0]].shape
+    if node.op_type != "Concat" and not all(map(facts.is_constant, filter(None, node.inputs[1:]))):
+        yield Trait.COMPUTED
+    axis = given.get("axis", 0)
+    if node.op_type in ("Concat", "Gather") and isinstance(axis, int):
+        if axis != -1 and (shape is None or axis != len(shape) - 1):
+            yield Trait.INNER_AXIS
+        if len(set(node.inputs)) < len(node.inputs):
+            yield Trait.REPEATED_INPUT
+        if shape is None or (-len(shape) <= axis < len(shape) and shape[axis] is None):
+            yield Trait.DYNAMIC_AXIS
+    steps = facts[node.inputs[4]].constant if node.op_type == "Slice" and node.inputs[4:] else None
+    if steps is not None and (steps < 0).any():
+        yield Trait.WHOLE_FLIP if _flips_from_the_end(node, facts) else Trait.PARTIAL_FLIP
+
+
+def _flips_from_the_end(node: ir.Node, facts: Facts) -> bool:
+    shape = facts[node.inputs[0]].shape
+    try:
+        for axis, start, _, step in folding.slice_arguments([facts[v].content for v in node.inputs], {}):
+            last = ((shape and shape[axis]) or LONGEST) - 1
+            if step < 0 and not (isinstance(start, int) and (start == -1 or start >= last)):
+                return False
+    except (folding.Unfoldable, IndexError):
+        return False
+    return True

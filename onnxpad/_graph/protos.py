@@ -1,0 +1,79 @@
+"""Walks over the protobuf form of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def bodies(model: onnx.ModelProto) -> Iterator[Body]:
+    """The main graph, every function and every subgraph."""
+    pending: list[Body] = [*model.functions, model.graph]
+    while pending:
+        body = pending.pop()
+        yield body
+        for attribute in attributes(body):
+            if attribute.type == onnx.AttributeProto.GRAPH and attribute.HasField("g"):
+                pending.append(attribute.g)
+            pending.extend(attribute.graphs)
+
+
+def graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    return (body for body in bodies(model) if isinstance(body, onnx.GraphProto))
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for body in bodies(model) for node in body.node)
+
+
+def attributes(body: Body) -> Iterator[onnx.AttributeProto]:
+    if isinstance(body, onnx.FunctionProto):
+        yield from body.attribute_proto
+    for node in body.node:
+        yield from node.attribute
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every dense tensor, and the two parts of every sparse one."""
+    for body in bodies(model):
+        sparse: list[onnx.SparseTensorProto] = []
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            sparse += body.sparse_initializer
+        for attribute in attributes(body):
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("sparse_tensor"):
+                sparse.append(attribute.sparse_tensor)
+            yield from attribute.tensors
+        for tensor in sparse:
+            yield from (tensor.values, tensor.indices)
+
+
+def opset(model: onnx.ModelProto | onnx.FunctionProto) -> int:
+    """The version of the standard ops, or 0 if the model imports none."""
+    return next((entry.version for entry in model.opset_import if not entry.domain), 0)
+
+
+def copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    duplicate = onnx.ModelProto()
+    duplicate.CopyFrom(model)
+    return duplicate
+
+
+def why_invalid(model: onnx.ModelProto) -> str | None:
+    """The complaint of onnx's full check, if it has one."""
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        ValueError,
+        RuntimeError,
+        IndexError,
+    ) as error:
+        return str(error)
+    return None
