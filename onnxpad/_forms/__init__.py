@@ -1,0 +1,1 @@
+"""The ways to write a pad as nodes, and the choice among them."""

@@ -1,0 +1,86 @@
+"""Gather by the definition's own indices: of the borders alone, or of the whole axis."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._forms.border import border
+from onnxpad._forms.builder import Builder, Int, Unavailable, resized, split
+from onnxpad._padding import FILL, Array, Axis, Mode, Pad, source_indices
+
+_MOST_STORED = 1 << 16
+
+
+def gather_borders(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+    """Concat copies the body, which is faster than gathering it element by element."""
+    if pad.mode is Mode.CONSTANT or any(a.may_crop or not a.fixed for a in pad.axes):
+        raise Unavailable
+    for axis in pad.axes:
+        assert axis.fixed
+        begin, end = axis.fixed
+        size = b.length(x, axis.index, axis.size)
+        parts = [x]
+        if max(begin, end) > _MOST_STORED:
+            raise Unavailable
+        for at_end, width in enumerate((begin, end)):
+            if width:
+                indices = _border_indices(b, pad.mode, size, width, at_end=bool(at_end))
+                parts.insert(len(parts) * at_end, b.op("Gather", x, indices, axis=axis.index))
+        x = b.concat(parts, axis.index)
+    return x
+
+
+def gather_whole(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+    """One Gather for each axis. In constant mode it reads one added row of the fill."""
+    for axis in pad.axes:
+        indices = _all_indices(b, x, pad.mode, axis)
+        if pad.mode is Mode.CONSTANT and axis.may_grow:
+            x = b.concat([x, border(b, x, pad, axis.index, 1)], axis.index)
+        x = b.op("Gather", x, indices, axis=axis.index)
+        pad = resized(pad, [replace(axis, size=axis.output_size)])
+    return x
+
+
+def _border_indices(b: Builder, mode: Mode, size: Int, width: int, *, at_end: bool) -> Int | Array:
+    if mode is Mode.EDGE and (not at_end or b.opset >= 11):
+        return np.full(width, size - 1 if isinstance(size, int) and at_end else -at_end, np.int64)
+    offsets = np.arange(width, dtype=np.int64) - (0 if at_end else width)
+    if isinstance(size, int) and size <= _MOST_STORED:
+        indices = source_indices(mode, size, width, width)
+        return indices[-width:] if at_end else indices[:width]
+    return _fold(b, mode, b.compute("Add", offsets, size if at_end else 0), size)
+
+
+def _all_indices(b: Builder, x: ir.Value, mode: Mode, axis: Axis) -> Int | Array:
+    if axis.fixed and axis.size is not None and axis.size + sum(axis.fixed) <= _MOST_STORED:
+        indices = source_indices(mode, axis.size, *axis.fixed)
+        return np.where(indices == FILL, axis.size, indices)
+    size = b.length(x, axis.index, axis.size)
+    first: Int = 0
+    if mode is Mode.WRAP:
+        cut_begin, cut_end = b.ends(split(axis)[1])
+        first = b.compute("Sub", 0, cut_begin)
+        size = b.compute("Add", b.compute("Add", size, cut_begin), cut_end)
+        axis = split(axis)[0]
+    begin, end = b.ends(axis)
+    bounds = (b.compute("Sub", 0, begin), b.compute("Add", size, end), 1)
+    scalars = [np.array(n, np.int64) if isinstance(n, int) else b.op("Squeeze", n) for n in bounds]
+    positions = b.op("Range", *scalars)
+    return b.compute("Add", _fold(b, mode, positions, size) if axis.may_grow else positions, first)
+
+
+def _fold(b: Builder, mode: Mode, i: Int, size: Int) -> Int:
+    """Bring each position `i` onto an axis of length `size`. In constant mode, -1 is the fill."""
+    if mode is Mode.CONSTANT:
+        return b.compute("Min", b.compute("Max", i, FILL), size)
+    if mode is Mode.WRAP:
+        return b.compute("Mod", i, b.compute("Max", size, 1))
+    last = b.compute("Sub", size, 1)
+    if mode is Mode.EDGE:
+        return b.compute("Min", b.compute("Max", i, 0), last)
+    period = b.compute("Max", b.compute("Add", last, last), 1)
+    phase = b.compute("Mod", i, period)
+    return b.compute("Min", phase, b.compute("Sub", period, phase))

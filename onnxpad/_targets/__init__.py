@@ -1,0 +1,109 @@
+"""The table of runtimes, and the one function that holds an op against it."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from onnxpad._op import Op, Trait
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._targets import ort_cpu, ort_cuda, ort_webgpu, portable, standard
+from onnxpad._targets.limit import Applies, Effect, Limit, Runtime
+
+RUNTIMES = {module.RUNTIME.name: module.RUNTIME for module in (ort_cpu, ort_cuda, ort_webgpu, portable)}
+DEFAULT = ort_cpu.RUNTIME.name
+
+
+@dataclass(frozen=True)
+class Target:
+    """A runtime from release `version` on, or, if `only`, at that release alone."""
+
+    name: str
+    version: str | None = None
+    only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}" if self.version else self.name
+
+    @property
+    def runtime(self) -> Runtime:
+        return RUNTIMES[self.name]
+
+    @property
+    def release(self) -> Version:
+        return Version(self.version or self.runtime.newest or "0")
+
+    def suffers(self, limit: Limit) -> bool:
+        if self.only and limit.since and self.release < Version(limit.since):
+            return False
+        return limit.fixed_in is None or self.release < Version(limit.fixed_in)
+
+
+@dataclass(frozen=True)
+class Objection:
+    """A limit that an op meets. If not `certain`, it does so only on some inputs."""
+
+    target: Target
+    limit: Limit
+    op: Op
+    certain: bool
+
+    @property
+    def only_refuses_some(self) -> bool:
+        return self.limit.effect is Effect.REFUSED and not self.certain
+
+    @property
+    def is_error(self) -> bool:
+        """A silent fault that may happen counts as happening; a refusal only when it is sure."""
+        fails = self.limit.effect in (Effect.WRONG_VALUES, Effect.CRASH, Effect.REFUSED)
+        return fails and not self.only_refuses_some
+
+
+@functools.lru_cache(maxsize=65536)
+def objections(op: Op, target: Target) -> tuple[Objection, ...]:
+    def among(limits: Iterable[Limit]) -> list[Objection]:
+        answers = ((limit, limit.when(op)) for limit in limits if target.suffers(limit))
+        return [Objection(target, limit, op, a is Applies.YES) for limit, a in answers if a]
+
+    found = among((*standard.LIMITS, *target.runtime.limits))
+    # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
+    if Trait.CONSTANT_DATA in op.traits or any(
+        objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in found
+    ):
+        found += among(target.runtime.fallback)
+    return tuple(found)
+
+
+def parse(given: str | Iterable[str]) -> tuple[Target, ...]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not names:
+        raise OnnxPadError("No target was given.")
+    return tuple(dict.fromkeys(_parse_one(part) for name in names for part in str(name).split(",")))
+
+
+def _parse_one(text: str) -> Target:
+    name, at, version = (part.strip() for part in text.lower().partition("@"))
+    if name not in RUNTIMES:
+        close = difflib.get_close_matches(name, RUNTIMES, 1, 0.5)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise OnnxPadError(
+            f"Unknown target '{printable(text)}'.{hint} The targets are {', '.join(RUNTIMES)}."
+        )
+    oldest = RUNTIMES[name].oldest
+    if not at:
+        return Target(name)
+    if oldest is None:
+        raise OnnxPadError(f"The target {name} has no versions.")
+    try:
+        release = Version(version)
+    except InvalidVersion:
+        raise OnnxPadError(
+            f"'{printable(version)}' is not a version. Write it as in {name}@{oldest}."
+        ) from None
+    if release.release < Version(oldest).release[: len(release.release)]:
+        raise OnnxPadError(f"The table knows {name} from {oldest} on, and not {release}.")
+    return Target(name, str(release))

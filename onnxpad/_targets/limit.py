@@ -1,0 +1,105 @@
+"""The vocabulary of the table: what a limit is, and how it is known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Literal
+
+from onnxpad._op import Op
+
+
+class Applies(IntEnum):
+    NO = 0
+    MAYBE = 1  # at some lengths of a dynamic axis, or for some run-time amounts
+    YES = 2
+
+
+@dataclass(frozen=True)
+class When:
+    """A condition on an op. Combine with `&`, `|` and `~`."""
+
+    test: Callable[[Op], Applies | bool]
+
+    def __call__(self, op: Op) -> Applies:
+        answer = self.test(op)
+        return answer if isinstance(answer, Applies) else Applies(2 * answer)
+
+    def __and__(self, other: When) -> When:
+        return When(lambda op: (first := self(op)) and min(first, other(op)))
+
+    def __or__(self, other: When) -> When:
+        return When(lambda op: max(self(op), other(op)))
+
+    def __invert__(self) -> When:
+        return When(lambda op: Applies(2 - self(op)))
+
+
+class Effect(str, Enum):
+    WRONG_VALUES = "wrong values"
+    CRASH = "crash"
+    REFUSED = "refused"
+    NOT_PORTABLE = "not portable"
+    LEAVES_ACCELERATOR = "runs on the CPU"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Seen on the real runtime. `case` is the smallest model that shows it, as ONNX text."""
+
+    case: str
+
+
+@dataclass(frozen=True)
+class Read:
+    """Read in the source or a kernel registry, and never run."""
+
+    where: str
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One thing that a runtime gets wrong, in releases from `since` and before `fixed_in`."""
+
+    code: str
+    when: When
+    effect: Effect
+    cause: str
+    evidence: Measured | Read | None
+    since: str | None = None
+    fixed_in: str | None = None
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """`fallback` holds the limits of the kernels that run an op once it leaves the accelerator."""
+
+    name: str
+    title: str
+    evidence: Literal["measured", "source", "definition"]
+    limits: tuple[Limit, ...]
+    oldest: str | None = None
+    newest: str | None = None
+    fallback: tuple[Limit, ...] = ()
+    loads_custom_op: bool = False
+
+
+def case(graph: str, opset: int = 19) -> Measured:
+    return Measured(f'<ir_version: 10, opset_import: ["" : {opset}]> case {graph}')
+
+
+def pad_case(mode: str, tensor: str, amounts: str, opset: int = 19, fill: str = "") -> Measured:
+    """One Pad of `tensor`, a type such as "float[2,3]"."""
+    dtype, _, dims = tensor.partition("[")
+    output = f"{dtype}[{','.join('?' for _ in dims.split(','))}]" if dims else dtype
+    constants = f"int64[{len(amounts.split(',')) if amounts else 0}] p = {{{amounts}}}"
+    constants += f", {dtype} c = {{{fill}}}" if fill else ""
+    node = f'y = Pad <mode = "{mode}"> (x, p{", c" if fill else ""})'
+    return case(f"({tensor} x) => ({output} y) <{constants}> {{ {node} }}", opset)
+
+
+def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
+    arguments = {"b": start, "e": stop, "a": 0, "s": step}
+    constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in arguments.items())
+    return case(f"({dtype}[4] x) => ({dtype}[?] y) <{constants}> {{ y = Slice (x, b, e, a, s) }}")

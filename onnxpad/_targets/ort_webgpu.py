@@ -1,0 +1,74 @@
+"""onnxruntime's WebGPU provider: the Python plugin, and `onnxruntime-web/webgpu` in a browser."""
+
+from onnxpad._op import Trait
+from onnxpad._padding import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets import ort_cpu
+from onnxpad._targets.limit import Effect, Limit, Runtime, case, pad_case, slice_case
+
+_FLOATS = ("float32", "float16")
+_WORDS = (*_FLOATS, "int32", "uint32")
+
+_PAD_ON_CPU = c.PAD & (c.dtype_outside(*_WORDS) | c.opset_from(24))
+
+_LIMITS = (
+    Limit(
+        "leaves-accelerator",
+        c.PAD & c.dtype_outside(*_WORDS),
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU pads only float32, float16, int32 and uint32.",
+        pad_case("edge", "uint8[4]", "1,1"),
+    ),
+    Limit(
+        "leaves-accelerator",
+        c.PAD & c.opset_from(24),
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU has no Pad for opset 24 and later.",
+        pad_case("edge", "float[4]", "1,1", opset=24),
+    ),
+    Limit(
+        "leaves-accelerator",
+        c.op_is("Slice") & c.dtype_outside(*_FLOATS),
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU slices only float32 and float16.",
+        slice_case("int32", 1, 3, 1),
+    ),
+    Limit(
+        "leaves-accelerator",
+        c.op_is("Concat", "Tile") & c.dtype_outside(*_WORDS),
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU concatenates only float32, float16, int32 and uint32.",
+        case("(uint8[4] x) => (uint8[?] y) { y = Concat <axis = 0> (x, x) }"),
+    ),
+    Limit(
+        "leaves-accelerator",
+        c.op_is("Gather", "Expand", "Cast") & c.dtype_outside(*_WORDS, "uint8", "bool"),
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU holds only float32, float16, int32, uint32, uint8 and bool.",
+        case("(int8[3] x) => (int8[?] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"),
+    ),
+    Limit(
+        "wrong-backward-slice",
+        c.has(Trait.PARTIAL_FLIP) & c.dtype_in(*_FLOATS),
+        Effect.WRONG_VALUES,
+        "WebGPU starts a backward Slice from the last element, whatever its start.",
+        slice_case("float", 2, 0, -1),
+    ),
+    Limit(
+        "mixed-amounts",
+        c.mode_is(Mode.WRAP) & c.MIXED & ~_PAD_ON_CPU,
+        Effect.WRONG_VALUES,
+        "WebGPU wraps around the whole axis when the other end is cropped.",
+        pad_case("wrap", "float[4]", "-1,2"),
+    ),
+)
+
+RUNTIME = Runtime(
+    "ort-webgpu",
+    "onnxruntime, WebGPU provider",
+    "measured",
+    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *_LIMITS),
+    oldest="1.24",
+    newest="1.32",
+    fallback=ort_cpu.KERNELS,
+)

@@ -1,0 +1,46 @@
+"""What ONNX itself does not allow. These limits hold for every target."""
+
+import functools
+
+import numpy as np
+import onnx
+
+from onnxpad._op import Op, Trait
+from onnxpad._padding import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets.limit import Effect, Limit, When
+
+
+@functools.cache
+def _allows(op_type: str, opset: int, dtype: str) -> bool:
+    schema = onnx.defs.get_schema(op_type, opset)
+    number = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    name = onnx.TensorProto.DataType.Name(number).lower()
+    return f"tensor({name})" in schema.inputs[0].types
+
+
+def _type_is_illegal(op: Op) -> bool:
+    known = op.dtype is not None and onnx.defs.has(op.type, op.opset)
+    return known and not _allows(op.type, op.opset, op.dtype or "")
+
+
+_ATTRIBUTE = c.has(Trait.AMOUNTS_ATTRIBUTE)
+
+LIMITS = (
+    Limit(
+        "illegal-wrap",
+        c.mode_is(Mode.WRAP) & ~c.opset_from(19),
+        Effect.REFUSED,
+        "ONNX has no wrap mode below opset 19. Some runtimes run it, some refuse, some go wrong.",
+        None,
+    ),
+    Limit(
+        "illegal-at-opset",
+        When(_type_is_illegal)
+        | (c.has(Trait.AXES) & ~c.opset_from(18))
+        | (c.PAD & ((_ATTRIBUTE & c.opset_from(11)) | (~_ATTRIBUTE & ~c.opset_from(11)))),
+        Effect.REFUSED,
+        "The model's opset does not allow this element type, or this spelling of Pad.",
+        None,
+    ),
+)
