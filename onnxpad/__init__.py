@@ -1,0 +1,32 @@
+"""Makes the padding in an ONNX model right, on the accelerator and fast."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxpad._report import Finding, OnnxPadError, Report
+
+if TYPE_CHECKING:
+    from onnxpad._pipeline import check, fix
+    from onnxpad._result import Result
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "OnnxPadError", "Report", "Result", "check", "fix"]
+
+# Imported on first use: onnx takes a second to load, and torch may not be installed.
+_HOMES = {
+    "check": "onnxpad._pipeline",
+    "fix": "onnxpad._pipeline",
+    "Result": "onnxpad._result",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onnxpad' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

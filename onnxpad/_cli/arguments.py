@@ -1,0 +1,41 @@
+"""Reads --input and --shape."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpad._padding import Array
+from onnxpad._report import OnnxPadError, brief, printable
+from onnxpad._verify.inputs import Sized
+
+
+def read_inputs(arrays: Sequence[str], shapes: Sequence[str]) -> dict[str, Array | Sized]:
+    found: list[tuple[str, Array | Sized]] = [*map(_array, arrays), *map(_shape, shapes)]
+    names = [name for name, _ in found]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise OnnxPadError(f"The input '{printable(repeated[0])}' is given more than once.")
+    return dict(found)
+
+
+def _array(text: str) -> tuple[str, Array]:
+    name, equals, path = text.partition("=")
+    if not equals or not path:
+        raise OnnxPadError(f"--input takes NAME=FILE.npy, not '{printable(text)}'.")
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123
+            return name.strip(), np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise OnnxPadError(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    except (ValueError, EOFError, MemoryError) as error:
+        raise OnnxPadError(f"{printable(path)} is not an array from numpy.save: {brief(error)}") from None
+
+
+def _shape(text: str) -> tuple[str, Sized]:
+    name, equals, shape = text.rpartition("=")
+    sizes = re.split(r"\s*[xX×,]\s*", shape.strip("[]() ,"))  # noqa: RUF001
+    if not equals or not all(size.isdecimal() for size in sizes):
+        raise OnnxPadError(f"--shape takes NAME=1x3x64x64, not '{printable(text)}'.")
+    return name.strip(), Sized(tuple(map(int, sizes)))

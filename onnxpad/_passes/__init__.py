@@ -1,0 +1,1 @@
+"""One pass to a file. The catalogue in passes/ shows each with examples."""

@@ -1,0 +1,1 @@
+"""The only importer of onnxruntime and of the other runtimes."""

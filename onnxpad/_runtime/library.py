@@ -1,0 +1,24 @@
+"""Finds the custom-op library."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+
+from onnxpad._report import OnnxPadError
+
+_NAMES = ("libonnxpad.so", "libonnxpad.dylib", "onnxpad.dll")
+
+
+def library_path() -> Path:
+    """The custom-op library, for `SessionOptions.register_custom_ops_library`."""
+    # An editable install spreads the package over the checkout and site-packages.
+    for folder in importlib.import_module("onnxpad").__path__:
+        for name in _NAMES:
+            if Path(folder, name).is_file():
+                return Path(folder, name)
+    raise OnnxPadError(
+        "onnxpad was installed without its custom-op library, which needs a C++17 compiler. "
+        "Install one (g++, clang or MSVC), then reinstall onnxpad with `pip install "
+        "--force-reinstall --no-deps --no-cache-dir`."
+    )

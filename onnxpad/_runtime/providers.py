@@ -1,0 +1,91 @@
+"""Opens an onnxruntime session on the provider asked for, and never quietly on another."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from onnxpad._report import OnnxPadError, brief
+
+SOFTWARE_ADAPTER = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+
+PROVIDERS = {
+    "ort-cpu": "CPUExecutionProvider",
+    "ort-cuda": "CUDAExecutionProvider",
+    "ort-webgpu": "WebGpuExecutionProvider",
+}
+_EXTRAS = {"ort-cpu": "cpu", "ort-cuda": "cuda", "ort-webgpu": "webgpu"}
+_PACKAGES = {
+    "ort-cpu": "onnxruntime",
+    "ort-cuda": "onnxruntime-gpu in place of onnxruntime",
+    "ort-webgpu": "onnxruntime and onnxruntime-ep-webgpu",
+}
+
+
+def onnxruntime(target: str = "ort-cpu") -> Any:
+    if target not in PROVIDERS:
+        raise OnnxPadError(f"onnxpad opens sessions on {', '.join(PROVIDERS)}, and not on {target}.")
+    try:
+        return importlib.import_module("onnxruntime")
+    except ImportError:
+        raise _missing(target, "onnxruntime is not installed") from None
+
+
+def allows_software_adapter() -> bool:
+    return os.environ.get(SOFTWARE_ADAPTER) == "1"
+
+
+def open_session(model: str | bytes, target: str, options: Any) -> Any:
+    """May add a provider to `options`."""
+    ort, provider = onnxruntime(target), PROVIDERS[target]
+    chosen: dict[str, Any] = {"providers": [provider]}
+    if target == "ort-webgpu" and (device := _webgpu_device(ort)) is not None:
+        if not options.has_providers():
+            options.add_provider_for_devices([device], {})
+        chosen = {}
+    elif provider not in ort.get_available_providers():
+        raise _missing(target, f"This onnxruntime has no {provider}")
+    if target == "ort-cuda" and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()
+    try:
+        session = ort.InferenceSession(model, options, enable_fallback=0, **chosen)
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise OnnxPadError(f"onnxruntime cannot open the model on {target}: {brief(error)}") from None
+    session.disable_fallback()
+    if session.get_providers()[0] != provider:
+        raise OnnxPadError(
+            f"{provider} is installed but did not start, so the model would run on the CPU. Check "
+            f"that there is a GPU, with the driver and libraries that this onnxruntime needs."
+        )
+    return session
+
+
+def _webgpu_device(ort: Any) -> Any:
+    """The plugin's device, or None if there is no plugin."""
+    try:
+        plugin = importlib.import_module("onnxruntime_ep_webgpu")
+    except ImportError:
+        return None
+
+    def devices() -> list[Any]:
+        return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
+
+    try:
+        if not devices():
+            ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    except Exception as error:
+        if "already registered" not in str(error):
+            raise _missing("ort-webgpu", f"The WebGPU plugin did not load: {brief(error)}") from None
+    if not devices():
+        raise OnnxPadError(
+            f"WebGPU found no GPU. To run on a software adapter such as lavapipe, set "
+            f"{SOFTWARE_ADAPTER}=1 before onnxpad starts."
+        )
+    return devices()[0]
+
+
+def _missing(target: str, cause: str) -> OnnxPadError:
+    return OnnxPadError(
+        f"{cause}. For {target}, install {_PACKAGES[target]} (onnxpad's `{_EXTRAS[target]}` extra)."
+    )

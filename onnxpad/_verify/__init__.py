@@ -1,0 +1,1 @@
+"""Checks the result against the definition, the original model and the real runtimes."""
