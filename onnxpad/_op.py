@@ -31,6 +31,9 @@ class Trait(Enum):
     WHOLE_FLIP = auto()
     PARTIAL_FLIP = auto()
     COMPUTED = auto()  # bounds or indices known only at run time
+    FROM_DATA = auto()  # amounts, bounds or sizes that the sizes of tensors do not decide
+    MAY_CUT_NOTHING = auto()  # a part of a border, which on a short axis is empty
+    NEGATIVE_ZERO = auto()
     INNER_AXIS = auto()  # any axis but the last
     DYNAMIC_AXIS = auto()
     REPEATED_INPUT = auto()

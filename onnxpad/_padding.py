@@ -33,11 +33,15 @@ class Mode(str, Enum):
 
 @dataclass(frozen=True)
 class RunTime:
-    """An amount known only when the model runs. Within one pad, equal keys mean equal amounts."""
+    """An amount known only when the model runs. Within one pad, equal keys mean equal amounts.
+
+    It is `from_data` unless the sizes of tensors alone decide it.
+    """
 
     low: int
     high: int
     key: int
+    from_data: bool = True
 
 
 Amount = int | RunTime

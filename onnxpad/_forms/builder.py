@@ -181,7 +181,7 @@ def split(axis: Axis) -> tuple[Axis, Axis]:
         begin, end = (
             limit(a, 0)
             if isinstance(a, int)
-            else RunTime(limit(a.low, 0), limit(a.high, 0), a.key)
+            else replace(a, low=limit(a.low, 0), high=limit(a.high, 0))
             if limit(a.low, 0) != limit(a.high, 0)
             else 0
             for a in axis.amounts

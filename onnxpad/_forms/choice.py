@@ -94,7 +94,8 @@ def _harm(objection: Objection, goal: Goal) -> str | None:
     if objection.limit in standard.LIMITS:
         return "illegal"
     if objection.only_refuses_some:
-        return "refused_when_short" if goal.any_size else None
+        # A Pad may raise on a short input as it always did, but a rewrite should not.
+        return "refused_when_short" if goal.any_size or not objection.op.pad else None
     return {
         Effect.REFUSED: "refused",
         Effect.NOT_PORTABLE: "not_portable",
@@ -137,7 +138,7 @@ def build(name: str, pad: Pad, opset: int, around: frozenset[Trait] = frozenset(
         model = builder.finish(FORMS[name](builder, builder.x, pad))
     except Unavailable:
         return None
-    symbols = {a: Symbol("unknown", a.low, a.high) for a in pad.amounts if isinstance(a, RunTime)}
+    symbols = {a: Symbol("unknown", a.low, a.high, a.from_data) for a in pad.amounts if isinstance(a, RunTime)}
     content = np.array([a if isinstance(a, int) else symbols[a] for a in pad.amounts], object)
     amounts = Fact(ir.DataType.INT64, content.shape, content)
     facts = Facts(model, Weights(), {builder.amounts: amounts})

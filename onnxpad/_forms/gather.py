@@ -67,7 +67,10 @@ def _all_indices(b: Builder, x: ir.Value, mode: Mode, axis: Axis) -> Int | Array
         axis = split(axis)[0]
     begin, end = b.ends(axis)
     bounds = (b.compute("Sub", 0, begin), b.compute("Add", size, end), 1)
-    scalars = [np.array(n, np.int64) if isinstance(n, int) else b.op("Squeeze", n) for n in bounds]
+    scalars = [
+        np.array(n, np.int64) if isinstance(n, int) else b.op("Gather", n, np.array(0, np.int64))
+        for n in bounds
+    ]
     positions = b.op("Range", *scalars)
     return b.compute("Add", _fold(b, mode, positions, size) if axis.may_grow else positions, first)
 
@@ -77,10 +80,12 @@ def _fold(b: Builder, mode: Mode, i: Int, size: Int) -> Int:
     if mode is Mode.CONSTANT:
         return b.compute("Min", b.compute("Max", i, FILL), size)
     if mode is Mode.WRAP:
-        return b.compute("Mod", i, b.compute("Max", size, 1))
+        # tract gives a remainder the sign of the dividend, so no negative one is relied on.
+        period = b.compute("Max", size, 1)
+        return b.compute("Mod", b.compute("Add", b.compute("Mod", i, period), period), period)
     last = b.compute("Sub", size, 1)
     if mode is Mode.EDGE:
         return b.compute("Min", b.compute("Max", i, 0), last)
     period = b.compute("Max", b.compute("Add", last, last), 1)
-    phase = b.compute("Mod", i, period)
+    phase = b.compute("Mod", b.op("Abs", i), period)
     return b.compute("Min", phase, b.compute("Sub", period, phase))

@@ -62,6 +62,8 @@ def _with_slice(b: Builder, x: ir.Value, pad: Pad, apart: list[Axis]) -> ir.Valu
 def _node(b: Builder, x: ir.Value, pad: Pad, run_time: ir.Value | None = None) -> ir.Value:
     if not pad.axes:
         return x
+    if not any(axis.may_grow for axis in pad.axes):  # a crop is the same in every mode
+        pad = replace(pad, mode=Mode.CONSTANT, fill=b"")
     if b.opset < 11:
         if not pad.is_fixed or pad.fill is None or b.opset < 2:
             raise Unavailable

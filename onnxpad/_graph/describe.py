@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxpad._graph import folding, sites
+from onnxpad._graph import folding, sites, symbols
 from onnxpad._graph.facts import Facts, has_axes, is_pad
 from onnxpad._op import CUSTOM_PAD, Op, Trait
-from onnxpad._padding import LONGEST, Pad
+from onnxpad._padding import LONGEST, Array, Pad, RunTime, decode_fill
 
 # An optimiser removes these, or looks through them, before it fuses.
 _TRANSPARENT = ("Identity", "Dropout", "Cast", "CastLike")
@@ -50,6 +51,10 @@ def describe(node: ir.Node, facts: Facts, around: frozenset[Trait] = frozenset()
     output = node.outputs[0]
     if not any(v.is_graph_output() for v in _aliases(output, facts)):
         around &= {Trait.CONSTANT_DATA}
+    if pad and any(isinstance(a, RunTime) and a.from_data for a in pad.amounts):
+        around |= {Trait.FROM_DATA}
+    if pad and pad.fill and pad.dtype and _is_negative_zero(decode_fill(pad.fill, pad.dtype)):
+        around |= {Trait.NEGATIVE_ZERO}
     traits = around | {*_spelling(node, facts)} | surroundings(node.inputs[0], output, pad, facts)
     op_type = CUSTOM_PAD if node.domain else "Pad"
     return Op(op_type, facts.opset, name, pad.shape if pad else first.shape, traits, pad=pad)
@@ -134,6 +139,9 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
     given, shape = facts.attributes(node), facts[node.inputs[0]].shape
     if node.op_type != "Concat" and not all(map(facts.is_constant, filter(None, node.inputs[1:]))):
         yield Trait.COMPUTED
+        for content in (facts[value].content for value in filter(None, node.inputs[1:])):
+            if content is None or any(map(symbols.from_data, content.flat)):
+                yield Trait.FROM_DATA
     axis = given.get("axis", 0)
     if node.op_type in ("Concat", "Gather") and isinstance(axis, int):
         if axis != -1 and (shape is None or axis != len(shape) - 1):
@@ -142,18 +150,27 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
             yield Trait.REPEATED_INPUT
         if shape is None or (-len(shape) <= axis < len(shape) and shape[axis] is None):
             yield Trait.DYNAMIC_AXIS
-    steps = facts[node.inputs[4]].constant if node.op_type == "Slice" and node.inputs[4:] else None
-    if steps is not None and (steps < 0).any():
-        yield Trait.WHOLE_FLIP if _flips_from_the_end(node, facts) else Trait.PARTIAL_FLIP
+    if node.op_type == "Expand" and _is_negative_zero(facts[node.inputs[0]].constant):
+        yield Trait.NEGATIVE_ZERO
+    if node.op_type == "Slice":
+        yield from _slice_traits(node, facts)
 
 
-def _flips_from_the_end(node: ir.Node, facts: Facts) -> bool:
-    shape = facts[node.inputs[0]].shape
+def _is_negative_zero(fill: Array | None) -> bool:
+    return fill is not None and fill.dtype.kind == "f" and bool(np.signbit(fill[fill == 0]).any())
+
+
+def _slice_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
+    shape, contents = facts[node.inputs[0]].shape, [facts[v].content for v in node.inputs]
     try:
-        for axis, start, _, step in folding.slice_arguments([facts[v].content for v in node.inputs], {}):
-            last = ((shape and shape[axis]) or LONGEST) - 1
-            if step < 0 and not (isinstance(start, int) and (start == -1 or start >= last)):
-                return False
+        cuts = folding.slice_arguments(contents, facts.attributes(node))
+        sizes = [shape[axis] if shape else None for axis, *_ in cuts]
     except (folding.Unfoldable, IndexError):
-        return False
-    return True
+        return
+    feeds_more = any(reader.op_type in ("Slice", "Concat") for reader, _ in node.outputs[0].uses())
+    for size, (_, start, stop, step) in zip(sizes, cuts, strict=True):
+        if step < 0:
+            from_end = isinstance(start, int) and (start == -1 or start >= (size or LONGEST) - 1)
+            yield Trait.WHOLE_FLIP if from_end else Trait.PARTIAL_FLIP
+        elif size is None and (start, stop) == (1, -1) and feeds_more:
+            yield Trait.MAY_CUT_NOTHING

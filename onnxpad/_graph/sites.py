@@ -139,7 +139,7 @@ def _checked_axes(node: ir.Node, axes: Sequence[int] | None, shape: Shape | None
 def _amount(node: ir.Node, amount: Integer, keys: dict[Symbol, int]) -> Amount:
     if isinstance(amount, Symbol):
         key = keys.setdefault(amount, len(keys))
-        return RunTime(max(amount.low, -LONGEST), min(amount.high, LONGEST), key)
+        return RunTime(max(amount.low, -LONGEST), min(amount.high, LONGEST), key, amount.from_data)
     if abs(amount) > LONGEST:
         raise _invalid(node, f"an amount of {amount:,} is beyond the limit of {LONGEST:,}")
     return amount

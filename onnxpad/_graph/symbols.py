@@ -19,6 +19,7 @@ class Symbol:
     op: str
     low: int
     high: int
+    from_data: bool
     operands: tuple[Integer, ...] = ()
 
 
@@ -45,11 +46,15 @@ def bounds(value: Integer) -> tuple[int, int]:
 
 
 def length() -> Symbol:
-    return Symbol("length", 0, LONGEST)
+    return Symbol("length", 0, LONGEST, from_data=False)
 
 
 def unknown(bits: int) -> Symbol:
-    return Symbol("unknown", -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    return Symbol("unknown", -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, from_data=True)
+
+
+def from_data(value: Integer) -> bool:
+    return isinstance(value, Symbol) and value.from_data
 
 
 class Algebra:
@@ -73,7 +78,7 @@ class Algebra:
             return ARITHMETIC[op](a, b)
         if span[0] == span[1]:
             return span[0]
-        return self._interned.setdefault((op, a, b), Symbol(op, *span, (a, b)))
+        return self._interned.setdefault((op, a, b), Symbol(op, *span, from_data(a) or from_data(b), (a, b)))
 
     def narrow(self, value: Integer, bits: int) -> Integer:
         low, high = bounds(value)

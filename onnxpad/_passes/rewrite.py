@@ -77,6 +77,8 @@ def _is_written_as(site: Site, form: Form, amounts: ir.Value | None, facts: Fact
         return False
     if node.domain != wanted.domain or node.inputs[-1] is None or has_axes(node) != has_axes(wanted):
         return False
+    if wanted.attributes.get_string("mode") != site.pad.mode:
+        return False
     if len(node.inputs) == 1 or len(wanted.inputs) == 1:
         return len(node.inputs) == len(wanted.inputs)
     _, pads, fill, axes = (*node.inputs, None, None)[:4]

@@ -11,10 +11,11 @@ from packaging.version import InvalidVersion, Version
 
 from onnxpad._op import Op, Trait
 from onnxpad._report import OnnxPadError, printable
-from onnxpad._targets import ort_cpu, ort_cuda, ort_webgpu, portable, standard
+from onnxpad._targets import opencv, openvino, ort_cpu, ort_cuda, ort_web, ort_webgpu, portable, standard, tract
 from onnxpad._targets.limit import Applies, Effect, Limit, Runtime
 
-RUNTIMES = {module.RUNTIME.name: module.RUNTIME for module in (ort_cpu, ort_cuda, ort_webgpu, portable)}
+_MODULES = (ort_cpu, ort_cuda, ort_webgpu, ort_web, openvino, tract, opencv, portable)
+RUNTIMES: dict[str, Runtime] = {module.RUNTIME.name: module.RUNTIME for module in _MODULES}
 DEFAULT = ort_cpu.RUNTIME.name
 
 

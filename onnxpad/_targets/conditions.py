@@ -109,6 +109,9 @@ SCALAR = When(lambda op: op.shape == ())
 EMPTY = When(lambda op: op.shape is not None and 0 in op.shape)
 DYNAMIC_SHAPE = When(lambda op: op.shape is None or None in op.shape)
 
+SLICES_NOTHING = When(lambda op: Applies(Trait.MAY_CUT_NOTHING in op.traits))
+
+EMPTY_OUTPUT = _of_pad(lambda pad: 0 in (pad.output_shape or ()))
 RUN_TIME_AMOUNTS = _of_pad(lambda pad: not pad.is_fixed)
 RUN_TIME_FILL = _of_pad(lambda pad: pad.fill is None)
 NONZERO_FILL = _of_pad(lambda pad: pad.fill != b"")
@@ -120,7 +123,7 @@ MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.fixed)
 CROPPED_TO_NOTHING = _on_any_axis(lambda a: _cropped_away(a, 1))
 CROPPED_PAST_THE_END = _on_any_axis(lambda a: _cropped_away(a, 0))
 OVERSIZE_REFLECT = mode_is(Mode.REFLECT) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 1))
-OVERSIZE_WRAP = mode_is(Mode.WRAP) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 0))
+OVERSIZE_EDGE = mode_is(Mode.EDGE) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 0))
 OVERSIZE_WRAP_AT_BEGINNING = mode_is(Mode.WRAP) & _on_any_axis(lambda a: _exceeds(a, (a.begin,), 0))
 
 FUSABLE_ZEROS = _of_pad(

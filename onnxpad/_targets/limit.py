@@ -46,9 +46,13 @@ class Effect(str, Enum):
 
 @dataclass(frozen=True)
 class Measured:
-    """Seen on the real runtime. `case` is the smallest model that shows it, as ONNX text."""
+    """Seen on the real runtime. `case` is the smallest model that shows it, as ONNX text.
+
+    Its dynamic axes are run at `length`.
+    """
 
     case: str
+    length: int
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,8 @@ class Runtime:
     loads_custom_op: bool = False
 
 
-def case(graph: str, opset: int = 19) -> Measured:
-    return Measured(f'<ir_version: 10, opset_import: ["" : {opset}]> case {graph}')
+def case(graph: str, opset: int = 19, length: int = 5) -> Measured:
+    return Measured(f'<ir_version: 10, opset_import: ["" : {opset}]> case {graph}', length)
 
 
 def pad_case(mode: str, tensor: str, amounts: str, opset: int = 19, fill: str = "") -> Measured:
@@ -103,3 +107,13 @@ def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
     arguments = {"b": start, "e": stop, "a": 0, "s": step}
     constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in arguments.items())
     return case(f"({dtype}[4] x) => ({dtype}[?] y) <{constants}> {{ y = Slice (x, b, e, a, s) }}")
+
+
+RUN_TIME_FILL_CASE = case(
+    "(int32[4] x, int32 c) => (int32[?] y) <int64[2] p = {1,1}> { y = Pad (x, p, c) }"
+)
+EMPTY_SLICE_CASE = case(
+    "(float[n] x) => (float[?] y) <int64[1] b = {1}, int64[1] e = {-1}>"
+    "{ t = Slice (x, b, e) y = Concat <axis = 0> (x, t) }",
+    length=1,
+)

@@ -154,6 +154,14 @@ KERNELS = (
         since="1.24",
     ),
     Limit(
+        "cropped-to-nothing",
+        c.EMPTY_OUTPUT & ~c.EMPTY & ~c.mode_is(Mode.CONSTANT),
+        Effect.REFUSED,
+        "onnxruntime refuses to crop an axis to nothing in any mode but constant.",
+        pad_case("edge", "float[2,3]", "-2,1,0,1"),
+        since="1.24",
+    ),
+    Limit(
         "wrong-gather",
         c.op_is("Gather") & c.dtype_in("object") & c.has(Trait.INNER_AXIS),
         Effect.WRONG_VALUES,

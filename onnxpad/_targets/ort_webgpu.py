@@ -48,6 +48,13 @@ _LIMITS = (
         case("(int8[3] x) => (int8[?] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"),
     ),
     Limit(
+        "unsupported-type",
+        c.op_is("Expand") & c.dtype_in("uint8") & c.SCALAR,
+        Effect.REFUSED,
+        "WebGPU cannot expand a uint8 scalar.",
+        case("(uint8 x) => (uint8[?,?] y) <int64[2] s = {2,3}> { y = Expand (x, s) }"),
+    ),
+    Limit(
         "wrong-backward-slice",
         c.has(Trait.PARTIAL_FLIP) & c.dtype_in(*_FLOATS),
         Effect.WRONG_VALUES,

@@ -1,0 +1,81 @@
+"""Runs every form of a pad on a real runtime, and holds the outcome against the table."""
+
+import functools
+
+import numpy as np
+import onnx
+
+from onnxpad._forms.choice import CUSTOM_OP, FORMS, build, objections_to
+from onnxpad._op import Trait
+from onnxpad._runtime.job import Job
+from onnxpad._targets.limit import Effect
+from onnxpad._verify.on_target import installed_as
+from onnxpad._verify.reference import identical
+from onnxpad._verify.rewrites import trial
+from onnxpad._verify.samples import noise
+
+DATA_OPS = {"Pad", "Slice", "Concat", "Gather", "Expand", "Cast"}
+
+
+@functools.cache
+def holds(worker, dtype, rank, opset):
+    """A runtime that cannot join two such tensors cannot hold the type, rank or opset at all."""
+    x = noise((2, 3, 2, 3, 2, 3)[:rank], dtype, np.random.default_rng(0))
+    element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    ends = [
+        [onnx.helper.make_tensor_value_info(name, element, shape)]
+        for name, shape in (("x", x.shape), ("y", [None] * rank))
+    ]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Concat", "xx", "y", axis=0)], "g", *ends)
+    imports = [onnx.helper.make_opsetid("", opset)]
+    model = onnx.helper.make_model(graph, opset_imports=imports, ir_version=9 if opset < 21 else 10)
+    answer = worker.run(Job(model.SerializeToString(), {"x": x}))
+    return not answer.failure and identical(answer.outputs[0], np.concatenate([x, x]))
+
+
+def distinct_forms(pad, opset):
+    forms = filter(None, (build(name, pad, opset) for name in FORMS if name != CUSTOM_OP))
+    by_graph = {}
+    for form in forms:
+        by_graph.setdefault(str(form.model.graph), form)
+    return by_graph.values()
+
+
+def faults(worker, pad, opset, most_samples=3):
+    """For each form that the table passes: None, or how the runtime let it down."""
+    if not holds(worker, pad.dtype, len(pad.shape), opset):
+        return
+    for form in distinct_forms(pad, opset):
+        objections = objections_to(form.ops, [installed_as(worker)])
+        if not any(objection.is_error for objection in objections):
+            yield form, _fault(worker, form, objections, most_samples)
+
+
+def _fault(worker, form, objections, most_samples):
+    attempt = trial(form, "pad")
+    model = attempt.model.SerializeToString()
+    on_gpu = worker.target in ("ort-webgpu", "ort-cuda") and not any(
+        objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in objections
+    )
+    # Index arithmetic belongs on the CPU, so fallback can be forbidden only where there is none.
+    all_data = len(form.ops) == len(form.model.graph)
+    all_data &= not any(Trait.COMPUTED in op.traits for op in form.ops)
+    strict = on_gpu and all_data and form.pad.is_fixed and form.pad.fill is not None
+    may_refuse = any(objection.only_refuses_some for objection in objections)
+    for sample in attempt.samples[:most_samples]:
+        if not sample.expected.size and None in form.pad.output_shape:
+            continue  # the table says nothing of a dynamic axis that ends up empty
+        job = Job(model, sample.feeds, cpu_fallback=not strict, placement=on_gpu and not strict)
+        answer = worker.run(job)
+        where = f"on {sample.feeds['x'].shape}, amounts {sample.feeds.get('amounts')}"
+        if answer.failure and (answer.crashed or not (may_refuse and sample.short)):
+            return f"{where}: {answer.failure}"
+        if not answer.failure and not identical(answer.outputs[0], sample.expected):
+            got = answer.outputs[0]
+            return f"{where}: wrong {got.shape} {got.ravel()[:6]}, not {sample.expected.shape} {sample.expected.ravel()[:6]}"
+        for op_type in DATA_OPS & set(answer.on_cpu):
+            nodes = [node for node in form.model.graph if node.op_type == op_type]
+            arithmetic = len(nodes) - sum(op.type == op_type for op in form.ops)
+            if answer.on_cpu.count(op_type) > arithmetic:
+                return f"{where}: {op_type} ran on the CPU"
+    return None

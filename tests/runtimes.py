@@ -1,0 +1,47 @@
+"""The real runtimes that tests run on. `.ci/runtimes` installs them into `.runtimes`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from onnxpad._runtime.worker import NotInstalled, Worker
+
+FOLDER = Path(os.environ.get("ONNXPAD_TEST_RUNTIMES", Path(__file__).parents[1] / ".runtimes"))
+
+ORT_CPU = ["ort-cpu", "ort-cpu@1.30", "ort-cpu@1.24", "ort-cpu@1.20"]
+MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "ort-web@1.22", "openvino", "tract"]
+MEASURED += ["opencv", "opencv@4"]
+HARDWARE = ["ort-cuda", "ort-webgpu-hardware"]
+
+
+def missing(reason):
+    """In CI nothing but GPU hardware may be missing."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def environment(name):
+    found = {}
+    if name == "ort-webgpu":
+        for driver in FOLDER.glob("lavapipe/share/vulkan/icd.d/lvp*.json"):
+            found["VK_ICD_FILENAMES"] = str(driver)
+            found["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+            found["XDG_RUNTIME_DIR"] = tempfile.gettempdir()
+    elif name == "ort-webgpu-hardware":
+        found["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "0"
+    elif name.startswith("ort-web"):
+        found["ONNXPAD_ORT_WEB"] = str(FOLDER / name / "node_modules/onnxruntime-web")
+    elif "@" in name and not (FOLDER / name).is_dir():
+        raise NotInstalled(f"{FOLDER / name} does not exist")
+    elif (FOLDER / name).is_dir():
+        found["PYTHONPATH"] = str(FOLDER / name)
+    return found
+
+
+def start(name):
+    """A worker, or the reason that there is none."""
+    try:
+        return Worker(name.partition("@")[0].removesuffix("-hardware"), environment(name))
+    except NotInstalled as reason:
+        return reason
