@@ -53,7 +53,9 @@ def summaries(
         return sum(f.severity == severity and str(target) in f.targets for f in found)
 
     return tuple(
-        TargetSummary(str(t), t in requested, t.runtime.evidence, count(t, "error"), count(t, "warning"))
+        TargetSummary(
+            str(t), t in requested, t.runtime.evidence, count(t, "error"), count(t, "warning")
+        )
         for t in targets
     )
 
@@ -67,7 +69,7 @@ def _group(
         by_cause[objection.limit.cause, objection.only_refuses_some].append(objection)
     for (cause, only_some), objections in by_cause.items():
         first = objections[0]
-        evidence = {Measured: "measured", Read: "source"}.get(type(first.limit.evidence))  # type: ignore[arg-type]
+        evidence = {Measured: "measured", Read: "source"}.get(type(first.limit.evidence))
         finding = Finding(
             code="short-input" if only_some else first.limit.code,
             severity="error" if first.is_error else "warning",
@@ -95,7 +97,9 @@ def _with_remedy(finding: Finding, objections: Sequence[Objection], *, fix_helps
     remedy = f"Run: onnxpad fix MODEL {flags}" if fix_helps else NO_REMEDY
     if objections[0].only_refuses_some:
         least = finding.least_length
-        keep = f"Keep the axis at least {least} long" if least else "Keep the amounts within the axis"
+        keep = (
+            f"Keep the axis at least {least} long" if least else "Keep the amounts within the axis"
+        )
         remedy = f"{keep}, or run fix with --any-size."
     elif objections[0].op.type == CUSTOM_PAD:
         remedy = f"Run fix without --custom-op: onnxpad fix MODEL {flags}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ FILL = -1
 """The source index of a position that holds the fill."""
 
 
-class Mode(str, Enum):
+class Mode(StrEnum):
     CONSTANT = "constant"
     EDGE = "edge"
     REFLECT = "reflect"

@@ -20,7 +20,14 @@ from onnxpad._graph.convert import to_ir
 from onnxpad._graph.load import ModelLike, Source, load
 from onnxpad._graph.save import check_destination, save
 from onnxpad._passes.survey import survey
-from onnxpad._report import Finding, OnnxPadError, Report, Verification, VerificationError, printable
+from onnxpad._report import (
+    Finding,
+    OnnxPadError,
+    Report,
+    Verification,
+    VerificationError,
+    printable,
+)
 from onnxpad._result import Result, as_given
 from onnxpad._transform import Transformed, transform
 from onnxpad._verify.inputs import Inputs
@@ -40,7 +47,9 @@ def check(model: ModelLike, *, target: Targets | None = None) -> Report:
     problems = findings(found, shown, advise=True)
     nodes, opset = _count_nodes(source.skeleton), protos.opset(source.skeleton)
     pads = {"found": len(found.sites) + len(found.unreadable)}
-    return Report(tuple(problems), summaries(problems, shown, requested), nodes, nodes, opset, opset, pads)
+    return Report(
+        tuple(problems), summaries(problems, shown, requested), nodes, nodes, opset, opset, pads
+    )
 
 
 def fix(
@@ -128,7 +137,7 @@ def _report(source: Source, result: Transformed, before: list[Finding], goal: Go
         for f in before
         if (f.node, f.cause) not in still
     ]
-    found = (*remaining, *log.notes, *repaired)
+    found = (*remaining, *log.notes, *log.unfused.values(), *repaired)
     return Report(
         findings=found,
         targets=summaries([*found, *elsewhere], shown, goal.targets),
@@ -165,7 +174,9 @@ def _verified(
             cause = f"Verification against {outcome.runtime} failed: {outcome.detail}."
             remedy = "Nothing was written. Please report this, with the model if you can."
             failure = Finding("verification-failed", "error", "", (), cause, remedy)
-            raise VerificationError(f"{cause} {remedy}", replace(report, findings=(failure, *report.findings)))
+            raise VerificationError(
+                f"{cause} {remedy}", replace(report, findings=(failure, *report.findings))
+            )
     return report
 
 

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from onnxpad._report import Report
 class Result:
     """A fixed model and the report on it."""
 
-    def __init__(self, report: Report, make_model: Callable[[], onnx.ModelProto | ir.Model]) -> None:
+    def __init__(
+        self, report: Report, make_model: Callable[[], onnx.ModelProto | ir.Model]
+    ) -> None:
         self.report = report
         self._make_model = make_model
 
@@ -43,7 +46,7 @@ def as_given(
     # onnx-ir follows no link out of a model's folder, so each file is named where it really lies.
     data = {id(d): (moved or {}).get(id(d), d) for _, d in source.weights.stubs(skeleton)}
     spans = {key: span for key, span in data.items() if isinstance(span, Span)}
-    root = os.path.commonpath([span.path.parent for span in spans.values()] or [""])
+    root = os.path.commonpath([span.path.parent for span in spans.values()] or [Path()])
     places = {
         key: replace(span, location=span.path.relative_to(root).as_posix())
         for key, span in spans.items()
@@ -63,11 +66,15 @@ def _densify(model: onnx.ModelProto) -> None:
             body.initializer.extend(map(_dense, body.sparse_initializer))
         for attribute in protos.attributes(body):
             if attribute.name == "sparse_value":
-                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+                attribute.CopyFrom(
+                    onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor))
+                )
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values)
+    dense.put(
+        indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values
+    )
     return onnx.numpy_helper.from_array(dense, sparse.values.name)

@@ -14,7 +14,9 @@ from onnxpad._graph.load import Source
 from onnxpad._op import CUSTOM_DOMAIN
 from onnxpad._padding import Mode
 from onnxpad._passes import opset as conversion
+from onnxpad._passes.fuse import fuse
 from onnxpad._passes.log import Log
+from onnxpad._passes.merge import merge
 from onnxpad._passes.remove_empty import remove_empty
 from onnxpad._passes.rewrite import rewrite
 from onnxpad._passes.shapes import has_stale_shapes, restore_shapes
@@ -63,7 +65,9 @@ def _gains_from_wrap(found: Survey, goal: Goal) -> bool:
     if found.facts.opset >= WRAP_OPSET:
         return False
     standard = replace(goal, custom_op=False)
-    wraps = [s for s in found.sites if s.pad.mode is Mode.WRAP and any(a.may_grow for a in s.pad.axes)]
+    wraps = [
+        s for s in found.sites if s.pad.mode is Mode.WRAP and any(a.may_grow for a in s.pad.axes)
+    ]
     for site in wraps if not goal.custom_op else ():
         form = choose(site.pad, WRAP_OPSET, around(site, found.facts), standard)
         if form and any(op.pad and op.pad.mode is Mode.WRAP for op in form.ops):
@@ -76,7 +80,9 @@ def _at_opset(source: Source, goal: Goal, opset: int) -> Transformed:
     try:
         found = survey(to_ir(skeleton), source.weights)
     except OnnxPadError as error:
-        raise conversion.ConversionError(f"onnx's conversion to opset {opset} went wrong. {error}") from None
+        raise conversion.ConversionError(
+            f"onnx's conversion to opset {opset} went wrong. {error}"
+        ) from None
     result = _run_passes(skeleton, found, source, goal)
     if complaint := _new_complaint(result, source):
         raise conversion.ConversionError(f"The model is not valid at opset {opset}: {complaint}")
@@ -89,7 +95,9 @@ def _is_wrap(node: onnx.NodeProto) -> bool:
     return node.op_type == "Pad" and not node.domain and any(a.s == b"wrap" for a in node.attribute)
 
 
-def _run_passes(skeleton: onnx.ModelProto, found: Survey, source: Source, goal: Goal) -> Transformed:
+def _run_passes(
+    skeleton: onnx.ModelProto, found: Survey, source: Source, goal: Goal
+) -> Transformed:
     model, log = found.facts.model, Log()
     found = _specialised(found, source)
     changed = False
@@ -99,7 +107,7 @@ def _run_passes(skeleton: onnx.ModelProto, found: Survey, source: Source, goal: 
     for _ in range(_MOST_ROUNDS):
         editor = Editor(found.facts)
         sites = remove_empty(found.sites, editor, log)
-        #MERGE
+        sites = merge(fuse(sites, editor, log), editor, goal, log)
         rewrite(sites, editor, goal, log)
         editor.finish()
         if not editor.changed:
@@ -124,7 +132,7 @@ def _specialised(found: Survey, source: Source) -> Survey:
 
 def _drop_unused_import(model: onnx.ModelProto) -> None:
     if not any(node.domain == CUSTOM_DOMAIN for node in protos.nodes(model)):
-        for owner in (model, *model.functions):
+        for owner in protos.importers(model):
             for entry in [entry for entry in owner.opset_import if entry.domain == CUSTOM_DOMAIN]:
                 owner.opset_import.remove(entry)
 
@@ -134,7 +142,9 @@ def _new_complaint(result: Transformed, source: Source) -> str | None:
     complaint = protos.why_invalid(result.skeleton)
     if complaint is None:
         return None
-    original = complaint if result.skeleton is source.skeleton else protos.why_invalid(source.skeleton)
+    original = (
+        complaint if result.skeleton is source.skeleton else protos.why_invalid(source.skeleton)
+    )
     converted = protos.opset(result.skeleton) != protos.opset(source.skeleton)
     if original is None or (converted and _kind(original) != _kind(complaint)):
         return brief(complaint)

@@ -71,8 +71,7 @@ def _fault(worker, form, objections, most_samples):
         if answer.failure and (answer.crashed or not (may_refuse and sample.short)):
             return f"{where}: {answer.failure}"
         if not answer.failure and not identical(answer.outputs[0], sample.expected):
-            got = answer.outputs[0]
-            return f"{where}: wrong {got.shape} {got.ravel()[:6]}, not {sample.expected.shape} {sample.expected.ravel()[:6]}"
+            return f"{where}: {answer.outputs[0]!r}, not {sample.expected!r}"
         for op_type in DATA_OPS & set(answer.on_cpu):
             nodes = [node for node in form.model.graph if node.op_type == op_type]
             arithmetic = len(nodes) - sum(op.type == op_type for op in form.ops)

@@ -22,11 +22,16 @@ def random_pad(rng, *, dtypes=DTYPES, run_time=0.15, dynamic=0.35, crops=True):
     axes = []
     for index in rng.sample(range(len(shape)), rng.randint(1, min(len(shape), 2))):
         ends = (0, 0)
-        while ends == (0, 0) or why_invalid(mode, shape[index], *ends) or shape[index] + sum(ends) < 1:
+        while (
+            ends == (0, 0) or why_invalid(mode, shape[index], *ends) or shape[index] + sum(ends) < 1
+        ):
             ends = rng.choice(choices), rng.choice(choices)
         if is_run_time:
             span = rng.choice([(0, 3), (0, LONGEST), (-LONGEST, LONGEST), (-2, 2)])
-            ends = rng.choice([max(ends[0], 0), RunTime(*span, 2 * index)]), RunTime(*span, 2 * index + 1)
+            ends = (
+                rng.choice([max(ends[0], 0), RunTime(*span, 2 * index)]),
+                RunTime(*span, 2 * index + 1),
+            )
         if is_dynamic:
             shape[index] = None
         axes.append(Axis(index, shape[index], *ends))

@@ -85,7 +85,10 @@ def main() -> None:
 @main.command()
 @_model
 @click.option(
-    "-o", "--output", type=click.Path(path_type=Path, readable=False), help="Default: MODEL.fixed.onnx."
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, readable=False),
+    help="Default: MODEL.fixed.onnx.",
 )
 @_targets("ort-cpu")
 @click.option(
@@ -95,7 +98,9 @@ def main() -> None:
     help="auto keeps the opset, but raises a model that wraps to 19 if the targets gain by it.",
 )
 @click.option("--any-size", is_flag=True, help="Also rewrite pads that raise on a short input.")
-@click.option("--custom-op", is_flag=True, help="Write onnxpad's faster Pad, which needs its library.")
+@click.option(
+    "--custom-op", is_flag=True, help="Write onnxpad's faster Pad, which needs its library."
+)
 @click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
 @_input
 @_shape

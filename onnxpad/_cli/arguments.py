@@ -25,12 +25,14 @@ def _array(text: str) -> tuple[str, Array]:
     if not equals or not path:
         raise OnnxPadError(f"--input takes NAME=FILE.npy, not '{printable(text)}'.")
     try:
-        with open(path, "rb") as file:  # noqa: PTH123
+        with open(path, "rb") as file:
             return name.strip(), np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise OnnxPadError(f"Cannot read {printable(path)}: {error.strerror}.") from None
     except (ValueError, EOFError, MemoryError) as error:
-        raise OnnxPadError(f"{printable(path)} is not an array from numpy.save: {brief(error)}") from None
+        raise OnnxPadError(
+            f"{printable(path)} is not an array from numpy.save: {brief(error)}"
+        ) from None
 
 
 def _shape(text: str) -> tuple[str, Sized]:

@@ -16,7 +16,11 @@ from onnxpad._report import Finding, Report, printable
 
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 _COLOURS |= {"failed": "red", "not compared": "yellow", "verified": "green"}
-_EVIDENCE = {"source": "from source, not run", "measured": "measured", "definition": "by definition"}
+_EVIDENCE = {
+    "source": "from source, not run",
+    "measured": "measured",
+    "definition": "by definition",
+}
 _INDENT = " " * 9
 
 
@@ -52,7 +56,10 @@ def check_report(report: Report, model: Path) -> None:
     _findings(report.findings, model)
     grid(
         ("target", "errors", "warnings", "evidence"),
-        ((t.target, t.errors or "-", t.warnings or "-", _EVIDENCE[t.evidence]) for t in report.targets),
+        (
+            (t.target, t.errors or "-", t.warnings or "-", _EVIDENCE[t.evidence])
+            for t in report.targets
+        ),
     )
     say()
     say(f"{count(report.pads['found'], 'pad')}. ", _verdict(report))
@@ -60,14 +67,20 @@ def check_report(report: Report, model: Path) -> None:
 
 def fix_report(report: Report, model: Path) -> None:
     _findings(report.findings, model)
-    outcomes = ", ".join(f"{n} {k.replace('_', ' ')}" for k, n in report.pads.items() if k != "found")
+    outcomes = ", ".join(
+        f"{n} {k.replace('_', ' ')}" for k, n in report.pads.items() if k != "found"
+    )
     say(f"Pads:  {report.pads['found']:,}{outcomes and f' ({outcomes})'}")
     say(f"Nodes: {report.nodes_before:,} -> {report.nodes_after:,}")
     if report.opset_before != report.opset_after:
         say(f"Opset: {report.opset_before} -> {report.opset_after}")
     for step in report.verification:
         subject = f"{step.subject.capitalize()} on {step.runtime}: "
-        say(subject.replace(" on the def", " against the def"), (step.status, _COLOURS[step.status]), f" ({step.detail})")
+        say(
+            subject.replace(" on the def", " against the def"),
+            (step.status, _COLOURS[step.status]),
+            f" ({step.detail})",
+        )
     failing = [
         f"{t.target} (from source)" if t.evidence == "source" else t.target
         for t in report.targets
@@ -84,7 +97,10 @@ def fix_report(report: Report, model: Path) -> None:
 def targets(table: Sequence[dict[str, Any]]) -> None:
     for runtime in table:
         span = f", {runtime['oldest']} to {runtime['newest']}" if runtime["oldest"] else ""
-        say((runtime["name"], "bold"), f"  {runtime['title']}{span} ({_EVIDENCE[runtime['evidence']]})")
+        say(
+            (runtime["name"], "bold"),
+            f"  {runtime['title']}{span} ({_EVIDENCE[runtime['evidence']]})",
+        )
         columns = ("code", "effect", "releases", "cause")
         grid(columns, ([limit[column] for column in columns] for limit in runtime["limits"]))
         say()
@@ -93,7 +109,11 @@ def targets(table: Sequence[dict[str, Any]]) -> None:
 def _verdict(report: Report) -> tuple[str, str]:
     requested = [t for t in report.targets if t.requested]
     names = ", ".join(f"{t.target}{' (from source)' * (t.evidence == 'source')}" for t in requested)
-    return (f"No errors on {names}.", "bold green") if report.ok else (f"Errors remain on {names}.", "bold red")
+    return (
+        (f"No errors on {names}.", "bold green")
+        if report.ok
+        else (f"Errors remain on {names}.", "bold red")
+    )
 
 
 def _findings(findings: Sequence[Finding], model: Path) -> None:

@@ -20,7 +20,9 @@ def border(b: Builder, x: ir.Value, pad: Pad, index: int, width: Int) -> ir.Valu
     if sizes is None:
         whole = b.op("Shape", x)
         after = [b.slice(whole, [(0, index + 1, END)])] if index != -1 else []
-        return b.op("Expand", fill, b.concat([b.slice(whole, [(0, 0, index)]), b.value(width), *after], 0))
+        return b.op(
+            "Expand", fill, b.concat([b.slice(whole, [(0, 0, index)]), b.value(width), *after], 0)
+        )
     static = [size for size in sizes if isinstance(size, int)]
     if isinstance(fill, np.ndarray) and len(static) == len(sizes):
         if 0 < math.prod(static) <= _MOST_STORED or (b.opset < 8 and math.prod(static) < 2**24):

@@ -62,7 +62,9 @@ class Builder:
             opset_imports=imports,
             name="form",
         )
-        lowest = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)], True)
+        lowest = onnx.helper.find_min_ir_version_for(
+            [onnx.helper.make_opsetid("", self.opset)], True
+        )
         return ir.Model(graph, ir_version=max(lowest, 4) if self.opset < 20 else max(lowest, 9))
 
     def op(
@@ -86,7 +88,11 @@ class Builder:
         if isinstance(given, ir.Value):
             return given
         array = int64s([given]) if isinstance(given, int) else given
-        key = (array.dtype, array.shape, (*array.flat,) if array.dtype == object else array.tobytes())
+        key = (
+            array.dtype,
+            array.shape,
+            (*array.flat,) if array.dtype == object else array.tobytes(),
+        )
         if key not in self._made:
             name = f"constant_{len(self._constants)}"
             tensor = tensor_of(array, name)
@@ -196,7 +202,9 @@ def crop(b: Builder, x: ir.Value, axes: Sequence[Axis]) -> ir.Value:
     cuts = []
     for axis in axes:
         begin, end = b.ends(split(axis)[1])
-        stop = end or END if isinstance(end, int) else b.compute("Add", b.length(x, axis.index), end)
+        stop = (
+            end or END if isinstance(end, int) else b.compute("Add", b.length(x, axis.index), end)
+        )
         cuts.append((axis.index, b.compute("Sub", 0, begin), stop))
     return b.slice(x, cuts)
 

@@ -40,7 +40,9 @@ FORMS: dict[str, Write] = {
     "Cast and Slice/Concat": widened(slice_concat),
     "Cast and forward Slice/Concat": widened(functools.partial(slice_concat, flip=Flip.BY_ELEMENT)),
     "strided Slice/Concat": functools.partial(slice_concat, flip=Flip.SHUFFLE),
-    "Slice/Concat for long axes": functools.partial(slice_concat, flip=Flip.SHUFFLE, assume_long=True),
+    "Slice/Concat for long axes": functools.partial(
+        slice_concat, flip=Flip.SHUFFLE, assume_long=True
+    ),
     CUSTOM_OP: custom_op,
 }
 PAD_NODE_FORMS = ("Pad", "Pad and Slice")
@@ -138,7 +140,11 @@ def build(name: str, pad: Pad, opset: int, around: frozenset[Trait] = frozenset(
         model = builder.finish(FORMS[name](builder, builder.x, pad))
     except Unavailable:
         return None
-    symbols = {a: Symbol("unknown", a.low, a.high, a.from_data) for a in pad.amounts if isinstance(a, RunTime)}
+    symbols = {
+        a: Symbol("unknown", a.low, a.high, a.from_data)
+        for a in pad.amounts
+        if isinstance(a, RunTime)
+    }
     content = np.array([a if isinstance(a, int) else symbols[a] for a in pad.amounts], object)
     amounts = Fact(ir.DataType.INT64, content.shape, content)
     facts = Facts(model, Weights(), {builder.amounts: amounts})

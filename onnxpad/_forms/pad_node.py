@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -67,7 +68,7 @@ def _node(b: Builder, x: ir.Value, pad: Pad, run_time: ir.Value | None = None) -
     if b.opset < 11:
         if not pad.is_fixed or pad.fill is None or b.opset < 2:
             raise Unavailable
-        value = {"value": _as_float(b, pad)} if pad.fill else {}
+        value: dict[str, Any] = {"value": _as_float(b, pad)} if pad.fill else {}
         return b.op("Pad", x, mode=pad.mode.value, pads=list(pad.amounts), **value)
     if pad.is_fixed or run_time is None:
         ends = {axis.index: b.ends(axis) for axis in pad.axes}

@@ -50,7 +50,9 @@ def slice_concat(
             x, rest = crop(b, x, [axis]), after_crop(axis)
             cropped = -sum(min(a, 0) if isinstance(a, int) else min(a.low, 0) for a in axis.amounts)
         if rest.may_grow and (rest.size != 0 or pad.mode is Mode.CONSTANT):
-            x = _Line(b, pad, rest, flip, cropped if assume_long and axis.size is None else None).padded(x)
+            x = _Line(
+                b, pad, rest, flip, cropped if assume_long and axis.size is None else None
+            ).padded(x)
         pad = resized(pad, [replace(axis, size=axis.output_size)])
     return x
 

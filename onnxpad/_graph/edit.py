@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxpad._graph.convert import all_nodes, label, name_of, roots, subgraphs
 from onnxpad._graph.facts import Facts
-from onnxpad._graph.inference import Fact, dims_of
 from onnxpad._graph.folding import MOST_ELEMENTS, as_content
+from onnxpad._graph.inference import Fact, dims_of
 from onnxpad._padding import Array
 
 MARK = "/onnxpad/"
@@ -178,7 +178,9 @@ class Editor:
         copy = function.clone()
         taken = {other.name for other in self.model.functions.values()}
         stem = re.sub(r"_\d+$", "", function.name)
-        copy.name = next(f"{stem}_{i}" for i in range(1, len(taken) + 2) if f"{stem}_{i}" not in taken)
+        copy.name = next(
+            f"{stem}_{i}" for i in range(1, len(taken) + 2) if f"{stem}_{i}" not in taken
+        )
         self.model.functions[copy.identifier()] = copy
         for call in calls:
             call.op_type = copy.name

@@ -7,6 +7,7 @@ be silently wrong. A declared type or rank is used only where inference has none
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -185,7 +186,9 @@ class Facts:
         if op == "Constant":
             for name, value in given.items():
                 if name in _LITERALS:
-                    return self._tensor_fact(node.outputs[0], ir.Tensor(np.array(value, _LITERALS[name])))
+                    return self._tensor_fact(
+                        node.outputs[0], ir.Tensor(np.array(value, _LITERALS[name]))
+                    )
                 if hasattr(value, "tobytes"):
                     return self._tensor_fact(node.outputs[0], value)
             return None
@@ -204,9 +207,13 @@ class Facts:
 
     def _refine(self, node: ir.Node, given: Mapping[str, Any], fact: Fact) -> Fact:
         """Add what onnx cannot tell from an input that is known only in part."""
-        if node.domain or len(node.inputs) < 2 or fact.dtype is None:
+        if node.domain or not node.inputs or fact.dtype is None:
             return fact
-        source, sizes = self[node.inputs[0]], self[node.inputs[1]].content
+        source, sizes = self[node.inputs[0]], self[node.inputs[-1]].content
+        if node.op_type in ("ConstantOfShape", "Expand") and sizes is not None and sizes.ndim == 1:
+            dims = source.dims if node.op_type == "Expand" else ()
+            if dims is not None and sizes.dtype == object:
+                return Fact(fact.dtype, _broadcast(dims, sizes.tolist()))
         if node.op_type == "Reshape" and sizes is not None and sizes.ndim == 1:
             if not folding.is_constant(sizes):
                 return Fact(fact.dtype, dims_of([n if n != 0 else None for n in sizes]))
@@ -214,8 +221,8 @@ class Facts:
             axes = self[node.inputs[3]].constant
             if axes is not None and any(self[v].constant is None for v in node.inputs[1:3]):
                 cut = {int(axis) % max(len(source.dims), 1) for axis in axes.flat}
-                dims = (symbols.length() if i in cut else n for i, n in enumerate(source.dims))
-                return Fact(fact.dtype, tuple(dims))
+                left = (symbols.length() if i in cut else n for i, n in enumerate(source.dims))
+                return Fact(fact.dtype, tuple(left))
         return fact
 
     def _padded(self, node: ir.Node, given: Mapping[str, Any]) -> Fact:
@@ -266,7 +273,9 @@ class Facts:
             self._called_nodes += len(function)
             _require_shallow(self._depth)
             if self._called_nodes > MOST_CALLED_NODES:
-                raise OnnxPadError(f"The model's functions expand to over {MOST_CALLED_NODES:,} nodes.")
+                raise OnnxPadError(
+                    f"The model's functions expand to over {MOST_CALLED_NODES:,} nodes."
+                )
             self._results[key] = self._visit_graph(function.graph, arguments, attributes)
             self._depth -= 1
         return [_forget_symbols(fact) for fact in self._results[key]]
@@ -310,7 +319,11 @@ def signature(fact: Fact) -> Hashable:
     constant = fact.constant
     if constant is None:
         return fact.dtype, fact.shape
-    return fact.dtype, fact.shape, (*constant.flat,) if constant.dtype == object else constant.tobytes()
+    return (
+        fact.dtype,
+        fact.shape,
+        (*constant.flat,) if constant.dtype == object else constant.tobytes(),
+    )
 
 
 def attribute_key(attribute: ir.Attr) -> Hashable:
@@ -332,6 +345,19 @@ def _declared(value: ir.Value, *, sizes: bool) -> Fact:
     if value.shape is None or (dtype is None and value.type is not None):
         return Fact(dtype)
     return Fact(dtype, dims_of(list(value.shape) if sizes else [None] * len(value.shape)))
+
+
+def _broadcast(
+    dims: Sequence[symbols.Integer], sizes: Sequence[symbols.Integer]
+) -> tuple[symbols.Integer, ...]:
+    def one(a: symbols.Integer, b: symbols.Integer) -> symbols.Integer:
+        wide = [n for n in dict.fromkeys((a, b)) if n != 1] or [1]
+        # A symbol may turn out to be 1, and then gives way to the other.
+        decided = wide if len(wide) == 1 else [n for n in wide if isinstance(n, int)]
+        return next((n for n in decided if symbols.bounds(n)[0] >= 0), symbols.length())
+
+    pairs = itertools.zip_longest(dims[::-1], sizes[::-1], fillvalue=1)
+    return tuple(one(a, b) for a, b in pairs)[::-1]
 
 
 def _forget_symbols(fact: Fact) -> Fact:

@@ -144,8 +144,10 @@ _MOVES: dict[str, Callable[[Array, Inputs, Attributes], Any]] = {
     "Transpose": lambda x, _, given: x.transpose(given.get("perm")),
     "Slice": _slice,
     "Gather": lambda x, inputs, given: np.asarray(
-        x.take(np.array(integers(inputs[1]), np.intp).reshape(np.shape(inputs[1])),  # type: ignore[arg-type]
-               given.get("axis", 0)),
+        x.take(
+            np.array(integers(inputs[1]), np.intp).reshape(np.shape(inputs[1])),  # type: ignore[arg-type]
+            given.get("axis", 0),
+        ),
         x.dtype,
     ),
     "Expand": _expand,

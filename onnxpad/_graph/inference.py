@@ -63,13 +63,17 @@ class Inference:
         self._answers: dict[Hashable, dict[str, onnx.TypeProto]] = {}
 
     def outputs(
-        self, node: ir.Node, attributes: Sequence[ir.Attr], inputs: Sequence[Fact | None], opset: int
+        self,
+        node: ir.Node,
+        attributes: Sequence[ir.Attr],
+        inputs: Sequence[Fact | None],
+        opset: int,
     ) -> list[Fact]:
         definition = schema(node.op_type, opset, node.domain)
         if definition is None or any(fact and not fact.dtype for fact in inputs):
             return [Fact()] * len(node.outputs)
         names: dict[Symbol, str] = {}
-        described = tuple(fact and _describe(fact, names) for fact in inputs)
+        described = tuple(_describe(fact, names) if fact else None for fact in inputs)
         try:
             proto = onnx.NodeProto(
                 op_type=node.op_type,

@@ -150,7 +150,7 @@ def _locator_of(model: ir.Model) -> Callable[[str], Path]:
 
 def _shorten_domains(model: onnx.ModelProto) -> None:
     """Spell the standard domain "", the only spelling that onnx's checker accepts on a node."""
-    for owner in (model, *model.functions):
+    for owner in protos.importers(model):
         standard = [entry for entry in owner.opset_import if entry.domain in ("", "ai.onnx")]
         for entry in standard:
             if entry.domain and any(not other.domain for other in standard):

@@ -58,6 +58,11 @@ def opset(model: onnx.ModelProto | onnx.FunctionProto) -> int:
     return next((entry.version for entry in model.opset_import if not entry.domain), 0)
 
 
+def importers(model: onnx.ModelProto) -> list[onnx.ModelProto | onnx.FunctionProto]:
+    """Whatever has opset imports of its own."""
+    return [model, *model.functions]
+
+
 def copy(model: onnx.ModelProto) -> onnx.ModelProto:
     duplicate = onnx.ModelProto()
     duplicate.CopyFrom(model)

@@ -116,7 +116,11 @@ def read(node: ir.Node, facts: Facts) -> Site | Unreadable:
         for i in sorted(pairs)
     )
     for axis in pad.axes:
-        if axis.size is not None and axis.fixed and (why := why_invalid(mode, axis.size, *axis.fixed)):
+        if (
+            axis.size is not None
+            and axis.fixed
+            and (why := why_invalid(mode, axis.size, *axis.fixed))
+        ):
             if node.graph is not facts.model.graph:  # it may lie in a branch that never runs
                 return Unreadable(f"on axis {axis.index}, {why}", None)
             raise _invalid(node, f"on axis {axis.index}, {why}")

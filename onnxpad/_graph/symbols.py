@@ -78,7 +78,9 @@ class Algebra:
             return ARITHMETIC[op](a, b)
         if span[0] == span[1]:
             return span[0]
-        return self._interned.setdefault((op, a, b), Symbol(op, *span, from_data(a) or from_data(b), (a, b)))
+        return self._interned.setdefault(
+            (op, a, b), Symbol(op, *span, from_data(a) or from_data(b), (a, b))
+        )
 
     def narrow(self, value: Integer, bits: int) -> Integer:
         low, high = bounds(value)

@@ -151,7 +151,7 @@ def _inline(tensor: onnx.TensorProto, data: bytes) -> None:
 
 def _point(tensor: onnx.TensorProto, entries: Mapping[str, object]) -> None:
     for name in ("raw_data", "external_data", *_PAYLOADS):
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))

@@ -19,7 +19,7 @@ from onnxpad._graph.convert import all_nodes, subgraphs
 from onnxpad._graph.edit import Editor, int64s
 from onnxpad._graph.facts import has_axes, is_pad
 from onnxpad._graph.sites import Site
-from onnxpad._graph.symbols import Integer, Symbol
+from onnxpad._graph.symbols import Symbol
 
 _MARK = "/amounts/"
 _MOST_TRIED = 16
@@ -70,12 +70,12 @@ class Amounts:
                 return value
         if usable and not has_axes(node) and any(h.value is pads for h in holders.values()):
             return pads
-        parts = []
-        for is_symbol, run in itertools.groupby(site.amounts, lambda a: isinstance(a, Symbol)):
-            if is_symbol:
-                parts += (self._element(symbol, holders[symbol], node) for symbol in run)  # type: ignore[index]
-            else:
-                parts.append(self._editor.constant(int64s(run), node))  # type: ignore[arg-type]
+        parts: list[ir.Value] = []
+        for _, group in itertools.groupby(site.amounts, lambda a: isinstance(a, Symbol)):
+            run = list(group)
+            if constants := [amount for amount in run if isinstance(amount, int)]:
+                parts.append(self._editor.constant(int64s(constants), node))
+            parts += (self._element(a, holders[a], node) for a in run if isinstance(a, Symbol))
         return self._add("Concat", parts, node, axis=0)
 
     def _is_vector(self, value: ir.Value) -> bool:
@@ -83,8 +83,8 @@ class Amounts:
         return fact.dtype == ir.DataType.INT64 and len(fact.dims or ()) == 1
 
     def _is_plain(self, value: ir.Value | None) -> bool:
-        """Whether `value` is a Concat of stored constants and of vectors with no constant in them."""
-        node = value and value.producer()
+        """Whether `value` is a Concat of stored constants and of vectors that hold none."""
+        node = value.producer() if value else None
         if node is None or node.op_type != "Concat":
             return node is None
         for part in filter(None, node.inputs):
@@ -111,10 +111,12 @@ class Amounts:
         return _Holder(True, 1, 0, pads, content.ravel().tolist().index(symbol))
 
     @functools.cached_property
-    def _holders(self) -> dict[tuple[ir.Graph | None, Integer], list[_Holder]]:
+    def _holders(self) -> dict[tuple[ir.Graph | None, Symbol], list[_Holder]]:
         holders = defaultdict(list)
         needed = self._needed()
-        inputs = [value for graph in {n.graph for n in self._nodes} if graph for value in graph.inputs]
+        inputs = [
+            value for graph in {n.graph for n in self._nodes} if graph for value in graph.inputs
+        ]
         for value in (*inputs, *(value for node in self._nodes for value in node.outputs)):
             fact, node = self._facts[value], value.producer()
             if fact.content is None or fact.dtype not in folding.INDEX_BITS:
@@ -125,7 +127,9 @@ class Amounts:
             for position, element in enumerate(fact.content.flat):
                 if isinstance(element, Symbol):
                     order = -1 if node is None else self._order[node]
-                    holders[value.graph, element].append(_Holder(spare, adds, order, value, position))
+                    holders[value.graph, element].append(
+                        _Holder(spare, adds, order, value, position)
+                    )
         for ranked in holders.values():
             ranked.sort(key=lambda holder: holder[:3])
         return holders
@@ -158,7 +162,7 @@ class Amounts:
         return True
 
     def _later_than(self, value: ir.Value | None, pad: ir.Node) -> Iterator[ir.Node]:
-        node = value and self._editor.current(value).producer()
+        node = self._editor.current(value).producer() if value else None
         if node is not None and self._order.get(node, self._order[pad]) >= self._order[pad]:
             yield node
             for operand in node.inputs:

@@ -25,7 +25,9 @@ def convert(skeleton: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     model = protos.copy(skeleton)
     start = protos.opset(model)
     if start > onnx.defs.onnx_opset_version():
-        raise ConversionError(f"The model's opset, {start}, is newer than the installed onnx knows.")
+        raise ConversionError(
+            f"The model's opset, {start}, is newer than the installed onnx knows."
+        )
     try:
         if _changes(model, start, opset):
             if any(_changes(_alone(function), start, opset) for function in model.functions):
@@ -34,7 +36,7 @@ def convert(skeleton: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     except Exception as error:  # the converter's C++ asserts arrive as several types
         cause = brief(str(error).rpartition("failed: ")[2])
         raise ConversionError(f"onnx cannot convert the model to opset {opset}: {cause}") from None
-    for owner in (model, *model.functions):
+    for owner in protos.importers(model):
         for entry in owner.opset_import:
             if not entry.domain:
                 entry.version = opset

@@ -14,11 +14,11 @@ import onnx_ir as ir
 
 from onnxpad._forms.choice import CUSTOM_OP, PAD_NODE_FORMS, Form, Goal, choose, cost
 from onnxpad._graph.edit import Editor, pad_label
+from onnxpad._graph.extract import extract
 from onnxpad._graph.facts import Facts, has_axes, is_pad
 from onnxpad._graph.sites import Site
-from onnxpad._op import Trait
 from onnxpad._passes.amounts import Amounts
-from onnxpad._passes.log import Log, Outcome
+from onnxpad._passes.log import Log, Outcome, Reading
 from onnxpad._passes.survey import around, ops_of
 from onnxpad._report import Finding
 
@@ -26,8 +26,8 @@ from onnxpad._report import Finding
 def form_for(site: Site, facts: Facts, goal: Goal) -> Form | None:
     """The form that the site should take, or None if it is better as it is."""
     ops = ops_of(site, facts)
-    if any(Trait.COMPUTED in op.traits and op.type == "Gather" for op in ops):
-        goal = replace(goal, any_size=True)  # it may be right at every length, and must stay so
+    if site.least_length is None and not is_pad(site.last):
+        goal = replace(goal, any_size=True)  # it is right at every length, and must stay so
     form = choose(site.pad, facts.opset, around(site, facts), goal)
     if form is None:
         return None
@@ -38,7 +38,7 @@ def form_for(site: Site, facts: Facts, goal: Goal) -> Form | None:
     harm_now, harm_then = (c._replace(wrong_when_short=0) for c in (now, then))
     if harm_then != harm_now:
         return form if harm_then < harm_now else None
-    if goal.any_size and then < now:
+    if goal.any_size and then < now and [o.type for o in form.ops] != [o.type for o in ops]:
         return form
     is_pad_node = form.name in (*PAD_NODE_FORMS, CUSTOM_OP)
     smaller = len(form.model.graph) < len(site.nodes) + (len(form.model.graph) == 1)
@@ -56,6 +56,12 @@ def rewrite(sites: list[Site], editor: Editor, goal: Goal, log: Log) -> None:
     if any(not site.pad.is_fixed for site in sites):
         amounts()  # it must see the graph before any pad is rewritten
     for site, form in chosen:
+        if form is not None and not is_single_pad(site):
+            model = extract(editor.current(site.source), site.output, facts)
+            log.readings.setdefault(
+                Reading(site.pad, model, site.least_length), pad_label(site.last)
+            )
+    for site, form in chosen:
         if form is None:
             continue
         inputs = {"x": site.source}
@@ -67,7 +73,6 @@ def rewrite(sites: list[Site], editor: Editor, goal: Goal, log: Log) -> None:
         if site.fill is not None and "fill" in needs:
             inputs["fill"] = _as_scalar(site.fill, site.last, editor)
         _record(site, form, goal, log)
-        #CLAIM
         editor.replace(site.last, editor.splice(form.model.graph, inputs, before=site.last))
 
 
@@ -75,7 +80,11 @@ def _is_written_as(site: Site, form: Form, amounts: ir.Value | None, facts: Fact
     node, wanted = site.last, form.model.graph[0]
     if not is_single_pad(site) or len(form.model.graph) > 1 or not is_pad(wanted):
         return False
-    if node.domain != wanted.domain or node.inputs[-1] is None or has_axes(node) != has_axes(wanted):
+    if (
+        node.domain != wanted.domain
+        or node.inputs[-1] is None
+        or has_axes(node) != has_axes(wanted)
+    ):
         return False
     if wanted.attributes.get_string("mode") != site.pad.mode:
         return False
@@ -90,7 +99,11 @@ def _is_written_as(site: Site, form: Form, amounts: ir.Value | None, facts: Fact
             return False
     if amounts is not None:
         return amounts is pads
-    return _is_stored(pads) and facts[pads].dtype == ir.DataType.INT64 and len(facts[pads].dims or ()) == 1
+    return (
+        _is_stored(pads)
+        and facts[pads].dtype == ir.DataType.INT64
+        and len(facts[pads].dims or ()) == 1
+    )
 
 
 def _is_stored(value: ir.Value) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpad._graph.convert import walk
 from onnxpad._graph.facts import Facts, is_pad
-from onnxpad._graph.symbols import Integer
+from onnxpad._graph.symbols import Integer, Symbol
 
 
 def restore_shapes(facts: Facts) -> None:
@@ -30,7 +30,9 @@ def restore_shapes(facts: Facts) -> None:
         value.type = ir.TensorType(fact.dtype) if value.dtype != fact.dtype else value.type
         if fact.dims is not None:
             declared = [None] * len(fact.dims) if value.shape is None else list(value.shape)
-            sizes = [n if isinstance(n, int) else d for n, d in zip(fact.dims, declared, strict=True)]
+            sizes = [
+                n if isinstance(n, int) else d for n, d in zip(fact.dims, declared, strict=True)
+            ]
             if value.shape is None or sizes != declared:
                 value.shape = ir.Shape(sizes)
 
@@ -54,7 +56,7 @@ def _any_stale(values: list[ir.Value], facts: Facts) -> bool:
     return any(_contradicts(value, facts[value].dims, free) for value in values)
 
 
-def _contradicts(value: ir.Value, dims: tuple[Integer, ...] | None, free: set[Integer]) -> bool:
+def _contradicts(value: ir.Value, dims: tuple[Integer, ...] | None, free: set[Symbol]) -> bool:
     if value.shape is None or dims is None:
         return False
     return len(value.shape) != len(dims) or any(

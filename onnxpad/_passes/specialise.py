@@ -37,13 +37,14 @@ def specialise(editor: Editor) -> None:
 def _kind(call: ir.Node, facts: Facts) -> Hashable:
     arguments, attributes = facts.call(call)
     types = [(fact.dtype, None if fact.dims is None else len(fact.dims)) for fact in arguments]
-    return *types, frozenset(map(attribute_key, attributes.values()))
+    return tuple(types), frozenset(map(attribute_key, attributes.values()))
 
 
 def _holds_a_pad(function: ir.Function, facts: Facts, known: dict[ir.Function, bool]) -> bool:
     if function not in known:
         known[function] = any(
-            is_pad(node) or ((inner := facts.callee(node)) is not None and _holds_a_pad(inner, facts, known))
+            is_pad(node)
+            or ((inner := facts.callee(node)) is not None and _holds_a_pad(inner, facts, known))
             for node in walk(function.graph)
         )
     return known[function]

@@ -15,6 +15,7 @@ from onnxpad._graph.facts import Facts, is_pad
 from onnxpad._graph.sites import Site, Unreadable
 from onnxpad._graph.weights import Weights
 from onnxpad._op import Op, Trait
+from onnxpad._passes.recognise import recognise
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def survey(model: ir.Model, weights: Weights) -> Survey:
             found[node] = site
         else:
             unreadable[node] = site
-    #RECOGNISE
+    found.update((site.last, site) for site in recognise(nodes, facts))
     taken = {node for site in found.values() for node in site.nodes}
     groups = defaultdict(list)
     for node in nodes:

@@ -61,7 +61,9 @@ def launch() -> Any:
 class Browser:
     def __init__(self) -> None:
         if PACKAGE_VARIABLE not in os.environ:
-            raise OnnxPadError(f"{PACKAGE_VARIABLE} does not name an onnxruntime-web package folder.")
+            raise OnnxPadError(
+                f"{PACKAGE_VARIABLE} does not name an onnxruntime-web package folder."
+            )
         package = Path(os.environ[PACKAGE_VARIABLE])
         self.version: str = json.loads((package / "package.json").read_bytes())["version"]
         self._log: list[str] = []
@@ -89,5 +91,7 @@ class Browser:
             np.frombuffer(bytes.fromhex(output["data"]), output["type"]).reshape(output["dims"])
             for output in self._page.evaluate(_RUN, request)
         ]
-        missing = re.findall(r"kernel not found in registries for Op type: (\w+)", "\n".join(self._log))
+        missing = re.findall(
+            r"kernel not found in registries for Op type: (\w+)", "\n".join(self._log)
+        )
         return Answer(outputs, on_cpu=tuple(missing))

@@ -25,7 +25,9 @@ _PACKAGES = {
 
 def onnxruntime(target: str = "ort-cpu") -> Any:
     if target not in PROVIDERS:
-        raise OnnxPadError(f"onnxpad opens sessions on {', '.join(PROVIDERS)}, and not on {target}.")
+        raise OnnxPadError(
+            f"onnxpad opens sessions on {', '.join(PROVIDERS)}, and not on {target}."
+        )
     try:
         return importlib.import_module("onnxruntime")
     except ImportError:
@@ -51,7 +53,9 @@ def open_session(model: str | bytes, target: str, options: Any) -> Any:
     try:
         session = ort.InferenceSession(model, options, enable_fallback=0, **chosen)
     except Exception as error:  # onnxruntime's errors share no base class
-        raise OnnxPadError(f"onnxruntime cannot open the model on {target}: {brief(error)}") from None
+        raise OnnxPadError(
+            f"onnxruntime cannot open the model on {target}: {brief(error)}"
+        ) from None
     session.disable_fallback()
     if session.get_providers()[0] != provider:
         raise OnnxPadError(
@@ -76,7 +80,9 @@ def _webgpu_device(ort: Any) -> Any:
             ort.register_execution_provider_library("webgpu", plugin.get_library_path())
     except Exception as error:
         if "already registered" not in str(error):
-            raise _missing("ort-webgpu", f"The WebGPU plugin did not load: {brief(error)}") from None
+            raise _missing(
+                "ort-webgpu", f"The WebGPU plugin did not load: {brief(error)}"
+            ) from None
     if not devices():
         raise OnnxPadError(
             f"WebGPU found no GPU. To run on a software adapter such as lavapipe, set "

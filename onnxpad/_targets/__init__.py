@@ -11,7 +11,17 @@ from packaging.version import InvalidVersion, Version
 
 from onnxpad._op import Op, Trait
 from onnxpad._report import OnnxPadError, printable
-from onnxpad._targets import opencv, openvino, ort_cpu, ort_cuda, ort_web, ort_webgpu, portable, standard, tract
+from onnxpad._targets import (
+    opencv,
+    openvino,
+    ort_cpu,
+    ort_cuda,
+    ort_web,
+    ort_webgpu,
+    portable,
+    standard,
+    tract,
+)
 from onnxpad._targets.limit import Applies, Effect, Limit, Runtime
 
 _MODULES = (ort_cpu, ort_cuda, ort_webgpu, ort_web, openvino, tract, opencv, portable)

@@ -97,7 +97,7 @@ def _fill_changes_as(via: str) -> When:
             return Applies(not np.can_cast(pad.dtype, via))
         fill = decode_fill(pad.fill, pad.dtype)
         with np.errstate(all="ignore"):
-            return bool(fill == fill and fill.astype(via).item() != fill.item())  # noqa: PLR0124
+            return bool(fill == fill and fill.astype(via).item() != fill.item())
 
     return _of_pad(test)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import IntEnum, StrEnum
 from typing import Literal
 
 from onnxpad._op import Op
@@ -36,7 +36,7 @@ class When:
         return When(lambda op: Applies(2 - self(op)))
 
 
-class Effect(str, Enum):
+class Effect(StrEnum):
     WRONG_VALUES = "wrong values"
     CRASH = "crash"
     REFUSED = "refused"

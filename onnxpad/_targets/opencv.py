@@ -3,7 +3,17 @@
 from onnxpad._op import Trait
 from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
-from onnxpad._targets.limit import EMPTY_SLICE_CASE, Effect, Limit, Measured, When, Runtime, case, pad_case, slice_case
+from onnxpad._targets.limit import (
+    EMPTY_SLICE_CASE,
+    Effect,
+    Limit,
+    Measured,
+    Runtime,
+    When,
+    case,
+    pad_case,
+    slice_case,
+)
 
 _IMAGE = "float[1,2,3,4]"
 

@@ -1,10 +1,18 @@
-"""The default import of onnxruntime-web, whose WebGPU kernels ("JSEP") are written in TypeScript."""
+"""The default import of onnxruntime-web, whose WebGPU kernels ("JSEP") are in TypeScript."""
 
 from onnxpad._op import Trait
 from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
-from onnxpad._targets.limit import EMPTY_SLICE_CASE, Effect, Limit, Runtime, case, pad_case, slice_case
+from onnxpad._targets.limit import (
+    EMPTY_SLICE_CASE,
+    Effect,
+    Limit,
+    Runtime,
+    case,
+    pad_case,
+    slice_case,
+)
 
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")

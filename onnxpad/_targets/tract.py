@@ -3,7 +3,15 @@
 from onnxpad._op import Trait
 from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
-from onnxpad._targets.limit import EMPTY_SLICE_CASE, RUN_TIME_FILL_CASE, Effect, Limit, Runtime, case, pad_case
+from onnxpad._targets.limit import (
+    EMPTY_SLICE_CASE,
+    RUN_TIME_FILL_CASE,
+    Effect,
+    Limit,
+    Runtime,
+    case,
+    pad_case,
+)
 
 _LIMITS = (
     Limit(

@@ -56,17 +56,19 @@ class Inputs:
             value = _as_type(name, np.asarray(value), spec.dtype)
         if spec.dims is not None and (
             len(spec.dims) != len(value.shape)
-            or any(isinstance(d, int) and d != n for d, n in zip(spec.dims, value.shape, strict=True))
+            or any(
+                isinstance(d, int) and d != n for d, n in zip(spec.dims, value.shape, strict=True)
+            )
         ):
             wanted = printable(", ".join(str(size).replace("\0", "?")[:40] for size in spec.dims))
             raise OnnxPadError(
-                f"The input '{printable(name)}' takes the shape [{wanted}], not {list(value.shape)}."
+                f"The input '{printable(name)}' takes shape [{wanted}], not {list(value.shape)}."
             )
         return value  # type: ignore[no-any-return]
 
     def attempts(self, least: int = 1) -> Iterator[list[dict[str, Array]]]:
         """For each size in turn, the ways to spread it over the dynamic axes. None repeats."""
-        seen = set()
+        seen: set[object] = set()
         for size in SIZES:
             group = []
             for spread in ("distinct", "equal", "last"):
@@ -96,7 +98,9 @@ class Inputs:
                 shapes[spec.name] = tuple(self.given[spec.name].shape)
                 continue
             if spec.dims is None or spec.dtype is None:
-                raise CannotGenerate(f"the type or rank of input '{printable(spec.name)}' is unknown")
+                raise CannotGenerate(
+                    f"the type or rank of input '{printable(spec.name)}' is unknown"
+                )
             for axis, dim in enumerate(spec.dims):
                 last = axis == len(spec.dims) - 1
                 if not isinstance(dim, str) or dim in sizes:
@@ -104,11 +108,15 @@ class Inputs:
                 if "batch" in dim.lower() or (not last and (axis == 0 or spread == "last")):
                     sizes[dim] = 1
                 else:
-                    sizes[dim] = size + (2 * (len(spec.dims) - 1 - axis) if spread == "distinct" else 0)
+                    sizes[dim] = size + (
+                        2 * (len(spec.dims) - 1 - axis) if spread == "distinct" else 0
+                    )
             shapes[spec.name] = tuple(d if isinstance(d, int) else sizes[d] for d in spec.dims)
         return {spec.name: shapes[spec.name] for spec in wanted}
 
-    def _feeds(self, shapes: Mapping[str, tuple[int, ...]], rng: np.random.Generator) -> dict[str, Array]:
+    def _feeds(
+        self, shapes: Mapping[str, tuple[int, ...]], rng: np.random.Generator
+    ) -> dict[str, Array]:
         feeds = {}
         for name, shape in shapes.items():
             given, dtype = self.given.get(name), self._inputs[name].dtype or np.dtype(np.float32)
@@ -148,4 +156,6 @@ def _as_type(name: str, value: Array, dtype: np.dtype[Any] | None) -> Array:
             converted = value.astype(dtype)
         if dtype.kind not in "iub" or np.array_equal(converted, value):
             return converted
-    raise OnnxPadError(f"The input '{printable(name)}' takes {dtype}, and {value.dtype} does not fit.")
+    raise OnnxPadError(
+        f"The input '{printable(name)}' takes {dtype}, and {value.dtype} does not fit."
+    )

@@ -29,7 +29,9 @@ def verify_on(target: Target, worker: Worker, log: Log) -> Verification:
     for trial in trials(log):
         total += 1
         label = printable(trial.label)
-        if known := [o for o in objections_to(trial.form.ops, [installed_as(worker)]) if o.is_error]:
+        if known := [
+            o for o in objections_to(trial.form.ops, [installed_as(worker)]) if o.is_error
+        ]:
             reason = f"'{label}' is known to fail here: {known[0].limit.cause.rstrip('.')}"
             continue
         try:
@@ -44,7 +46,9 @@ def verify_on(target: Target, worker: Worker, log: Log) -> Verification:
                 reason = reason if sample.short else f"'{label}' was refused: {answer.failure}"
             elif answer.crashed or not identical(answer.outputs[0], sample.expected):
                 cause = answer.failure or "it gave other values than the definition"
-                detail = f"'{label}' as {trial.form.name}, on {list(sample.feeds['x'].shape)}: {cause}"
+                detail = (
+                    f"'{label}' as {trial.form.name}, on {list(sample.feeds['x'].shape)}: {cause}"
+                )
                 return Verification("rewrites", runtime, "failed", detail)
             else:
                 ran = True

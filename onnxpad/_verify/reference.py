@@ -18,7 +18,7 @@ from onnxpad._padding import Array, Mode
 class Pad(OpRun):
     op_domain = ""
 
-    def _run(self, x: Array, *operands: Any, **_: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, *operands: Any, **_: Any) -> tuple[Array]:
         given = {a.name: onnx.helper.get_attribute_value(a) for a in self.onnx_node.attribute}
         amounts, fill, axes = (*operands, None, None, None)[:3]
         if amounts is None:
@@ -35,7 +35,7 @@ class Expand(OpRun):
 
     op_domain = ""
 
-    def _run(self, x: Array, shape: Array) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, shape: Array) -> tuple[Array]:
         return (np.broadcast_to(x, np.broadcast_shapes(x.shape, shape.tolist())),)
 
 
@@ -44,7 +44,7 @@ class Gather(OpRun):
 
     op_domain = ""
 
-    def _run(self, x: Array, indices: Array, axis: int = 0) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, indices: Array, axis: int = 0) -> tuple[Array]:
         return (np.asarray(x.take(indices, axis), x.dtype),)
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx
 import onnx_ir as ir
 
 from onnxpad._forms.choice import Form, build
-from onnxpad._passes.log import Log
+from onnxpad._passes.log import Log, Reading
 from onnxpad._report import Verification, brief, printable
+from onnxpad._verify.fusions import fusion_matches
 from onnxpad._verify.reference import Evaluator, identical
-from onnxpad._verify.samples import MOST_ELEMENTS, Sample, miniature, samples
+from onnxpad._verify.samples import Sample, miniature, samples
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,12 @@ def trials(log: Log) -> Iterator[Trial]:
 
 
 def verify_rewrites(log: Log) -> Verification:
-    checks: list[tuple[str, Callable[[], bool | None]]] = []
-    for form, label in log.forms.items():
-        checks.append((label, lambda form=form, label=label: _matches(trial(form, label))))  # type: ignore[misc]
-    #CHECKS
+    distinct = {repr(replace(fusion, label="")): fusion for fusion in log.fusions}.values()
+    checks: list[tuple[str, Callable[[], bool | None]]] = [
+        *((label, partial(_form_matches, form)) for form, label in log.forms.items()),
+        *((label, partial(_reading_matches, claim)) for claim, label in log.readings.items()),
+        *((fusion.label, partial(fusion_matches, fusion)) for fusion in distinct),
+    ]
     skipped = []
     for label, check in checks:
         try:
@@ -64,15 +68,32 @@ def verify_rewrites(log: Log) -> Verification:
             return Verification("rewrites", "the definition", "failed", detail)
     if skipped:
         detail = (
-            f"{len(skipped)} of {len(checks)}, the first at '{printable(skipped[0])}', would need "
-            f"tensors of over {MOST_ELEMENTS:,} elements; the others match bit for bit"
+            f"{len(skipped)} of {len(checks)}, the first at '{printable(skipped[0])}', are too "
+            f"large or too entangled to run apart; the others match bit for bit"
         )
         return Verification("rewrites", "the definition", "not compared", detail)
-    return Verification("rewrites", "the definition", "verified", f"{len(checks)} match bit for bit")
+    return Verification(
+        "rewrites", "the definition", "verified", f"{len(checks)} match bit for bit"
+    )
 
 
-def _matches(trial: Trial) -> bool | None:
-    if not trial.samples:
+def _form_matches(form: Form) -> bool | None:
+    small = trial(form, "")
+    return _matches(small.model, small.samples)
+
+
+def _reading_matches(claim: Reading) -> bool | None:
+    if claim.model is None:
         return None
-    evaluate = Evaluator(trial.model)
-    return all(identical(evaluate(sample.feeds), sample.expected) for sample in trial.samples)
+    model = onnx.ModelProto.FromString(claim.model)
+    # Other ops hold the sizes in their bounds and indices, and so cannot be run smaller.
+    only_pads = all(node.op_type == "Pad" for node in model.graph.node)
+    pad = miniature(claim.pad) if only_pads else claim.pad
+    return _matches(model, list(samples(pad, claim.least_length)))
+
+
+def _matches(model: onnx.ModelProto, found: list[Sample]) -> bool | None:
+    if not found:
+        return None
+    evaluate = Evaluator(model)
+    return all(identical(evaluate(sample.feeds), sample.expected) for sample in found)

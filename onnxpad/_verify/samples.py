@@ -34,7 +34,9 @@ def noise(shape: tuple[int, ...], dtype: np.dtype[Any], rng: np.random.Generator
         return np.asarray(rng.random(shape) < 0.5)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
-        return np.asarray(rng.integers(max(limits.min, -(2**24)), min(limits.max, 2**24), shape), dtype)
+        return np.asarray(
+            rng.integers(max(limits.min, -(2**24)), min(limits.max, 2**24), shape), dtype
+        )
     return np.asarray(rng.standard_normal(shape) * 4).astype(dtype)
 
 
@@ -69,7 +71,9 @@ def samples(pad: Pad, least_length: int | None = None, seed: int = 0) -> Iterato
     rank = max([0, *indices]) - min([0, *indices]) + 1 if pad.shape is None else len(pad.shape)
     varies = not pad.is_fixed or any(axis.size is None for axis in pad.axes)
     for turn, extra in enumerate((3, 0, None, None, None, 1, None, None) if varies else (0,)):
-        chosen = {a: _pick(a, rng, growing=turn == 0) for a in pad.amounts if isinstance(a, RunTime)}
+        chosen = {
+            a: _pick(a, rng, growing=turn == 0) for a in pad.amounts if isinstance(a, RunTime)
+        }
         shape = [2 if size is None else size for size in pad.shape or [None] * rank]
         amounts, short = [], False
         for axis in pad.axes:

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from onnxpad._findings import findings
+from onnxpad._graph.convert import to_ir
 from onnxpad._passes.log import Log
 from onnxpad._passes.survey import survey
-from onnxpad._graph.convert import to_ir
 from onnxpad._report import Finding, Verification
 from onnxpad._runtime.backends import BACKENDS
 from onnxpad._runtime.worker import NotInstalled, Worker
@@ -17,7 +17,12 @@ from onnxpad._verify.on_target import installed_as, is_older, verify_on
 from onnxpad._verify.rewrites import verify_rewrites
 from onnxpad._verify.whole_model import Comparison, compare
 
-_SILENT_WITHOUT_THE_OPTIMISER = ("oversize-reflect", "oversize-wrap", "cropped-to-nothing", "wrong-gather")
+_SILENT_WITHOUT_THE_OPTIMISER = (
+    "oversize-reflect",
+    "oversize-wrap",
+    "cropped-to-nothing",
+    "wrong-gather",
+)
 
 
 def stages(
@@ -34,7 +39,7 @@ def stages(
                     workers[name] = reason
             return workers[name]
 
-        if log.forms or log.merges or log.fusions:
+        if log.forms or log.fusions:
             progress("Comparing each rewrite with the definition")
             yield verify_rewrites(log)
         for target in (target for target in targets if target.name in BACKENDS and log.forms):
@@ -56,7 +61,7 @@ def stages(
 
 def _older(worker: Worker, target: Target) -> Finding:
     installed = installed_as(worker)
-    cause = f"The installed {target.name} is {installed.release}, older than the {target.release} assumed."
+    cause = f"The installed release, {installed.release}, is older than {target.release}."
     remedy = f"If you ship with it, run fix with -t {installed}."
     return Finding("older-runtime", "warning", "", (str(target),), cause, remedy)
 

@@ -133,7 +133,9 @@ def _differs(got: Answer, want: Answer, names: Sequence[str], *, exact: bool) ->
 
 def _same(new: Any, old: Any, *, exact: bool) -> bool:
     if isinstance(old, list) and isinstance(new, list):
-        return len(new) == len(old) and all(_same(a, b, exact=exact) for a, b in zip(new, old, strict=True))
+        return len(new) == len(old) and all(
+            _same(a, b, exact=exact) for a, b in zip(new, old, strict=True)
+        )
     if not isinstance(old, np.ndarray) or not isinstance(new, np.ndarray):
         return type(new) is type(old) and repr(new) == repr(old)
     return identical(new, old) or (old.dtype.kind == "f" and close(new, old, exact=exact))
