@@ -35,8 +35,7 @@ class Trait(Enum):
     MAY_CUT_NOTHING = auto()  # a part of a border, which on a short axis is empty
     NEGATIVE_ZERO = auto()
     INNER_AXIS = auto()  # any axis but the last
-    DYNAMIC_AXIS = auto()
-    REPEATED_INPUT = auto()
+    JOINS_A_CONSTANT = auto()
 
 
 @dataclass(frozen=True)

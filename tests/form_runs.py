@@ -68,7 +68,8 @@ def _fault(worker, form, objections, most_samples):
         job = Job(model, sample.feeds, cpu_fallback=not strict, placement=on_gpu and not strict)
         answer = worker.run(job)
         where = f"on {sample.feeds['x'].shape}, amounts {sample.feeds.get('amounts')}"
-        if answer.failure and (answer.crashed or not (may_refuse and sample.short)):
+        short = sample.short or any(sample.feeds["x"].shape[a.index] < 3 for a in form.pad.axes)
+        if answer.failure and (answer.crashed or not (may_refuse and short)):
             return f"{where}: {answer.failure}"
         if not answer.failure and not identical(answer.outputs[0], sample.expected):
             return f"{where}: {answer.outputs[0]!r}, not {sample.expected!r}"

@@ -16,7 +16,10 @@ OPSETS = [10, 11, 13, 17, 18, 19, 19, 19, 21, 24]
 def random_pad(rng, *, dtypes=DTYPES, run_time=0.15, dynamic=0.35, crops=True):
     mode = rng.choice(list(Mode))
     dtype = np.dtype(rng.choice(dtypes))
-    shape = [rng.randint(1, 6) for _ in range(rng.choice([1, 2, 2, 3, 3, 4, 4, 5]))]
+    shape = [
+        rng.choice([1, 2, 3, 4, 5, 6] * 3 + [23])
+        for _ in range(rng.choice([1, 2, 2, 3, 3, 4, 4, 5]))
+    ]
     choices = [0, 0, 1, 1, 2, 2, 3, 7, 20] + [-1, -2] * crops
     is_dynamic, is_run_time = rng.random() < dynamic, rng.random() < run_time
     axes = []

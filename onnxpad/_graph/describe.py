@@ -146,10 +146,8 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
     if node.op_type in ("Concat", "Gather") and isinstance(axis, int):
         if axis != -1 and (shape is None or axis != len(shape) - 1):
             yield Trait.INNER_AXIS
-        if len(set(node.inputs)) < len(node.inputs):
-            yield Trait.REPEATED_INPUT
-        if shape is None or (-len(shape) <= axis < len(shape) and shape[axis] is None):
-            yield Trait.DYNAMIC_AXIS
+    if node.op_type == "Concat" and any(map(facts.is_constant, data_inputs(node))):
+        yield Trait.JOINS_A_CONSTANT
     if node.op_type == "Expand" and _is_negative_zero(facts[node.inputs[0]].constant):
         yield Trait.NEGATIVE_ZERO
     if node.op_type == "Slice":

@@ -7,10 +7,12 @@ what holds for the stand-in holds for every length from `Ruler.least` on.
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from onnxpad._padding import FILL, LONGEST, Mode, source_indices
+from onnxpad._padding import FILL, LONGEST, Mode
 
 MOST_LISTED = 1 << 18
 """No more positions than this are followed one by one."""
@@ -121,22 +123,22 @@ class Ruler:
 
     def take(self, line: Line, positions: Line) -> Line:
         """What `line` reads at each of `positions`."""
-        self.spend(len(line) * len(positions))
-        return join(piece for wanted in positions for piece in self._pieces(line, wanted))
+        offsets = [0, *itertools.accumulate(run.length for run in line)]
+        return join(piece for wanted in positions for piece in self._pieces(line, offsets, wanted))
 
     def spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MOST_STEPS:
             raise Untraceable
 
-    def _pieces(self, line: Line, wanted: Run) -> list[Run]:
+    def _pieces(self, line: Line, offsets: list[int], wanted: Run) -> list[Run]:
         low, high = sorted((wanted.start, wanted.at(wanted.length - 1)))
-        pieces, offset = [], 0
-        for run in line:
-            first, stop = (self.clamp(end - offset, 0, run.length) for end in (low, high + 1))
-            if not self.at_most(stop, first):
-                pieces.append(Run(run.at(first), stop - first, run.step))
-            offset += run.length
+        pieces = []
+        for index in range(bisect.bisect(offsets, low) - 1, bisect.bisect(offsets, high)):
+            run, offset = line[index], offsets[index]
+            first, last = (self.clamp(end - offset, 0, run.length - 1) for end in (low, high))
+            pieces.append(Run(run.at(first), last - first + 1, run.step))
+        self.spend(len(pieces))
         if wanted.step == 0:
             return [Run(pieces[0].start, wanted.length)]
         if wanted.step > 0:
@@ -146,19 +148,17 @@ class Ruler:
 
 def padded(mode: Mode, size: int, begin: int, end: int) -> Line:
     """The line of a pad by amounts that are not negative."""
+    whole = Run(0, size, 1)
     if mode is Mode.CONSTANT:
-        before, after = Run(FILL, begin), Run(FILL, end)
-    elif mode is Mode.EDGE:
-        before, after = Run(0, begin), Run(size - 1, end)
-    elif max(begin, end) >= size:
-        if size + begin + end > MOST_LISTED:
-            raise Untraceable
-        return listed(source_indices(mode, size, begin, end).tolist())
-    elif mode is Mode.REFLECT:
-        before, after = Run(begin, begin, -1), Run(size - 2, end, -1)
-    else:
-        before, after = Run(size - begin, begin, 1), Run(0, end, 1)
-    return join((before, Run(0, size, 1), after))
+        return join((Run(FILL, begin), whole, Run(FILL, end)))
+    if mode is Mode.EDGE or size == 1 or not (begin or end):
+        return join((Run(0, begin), whole, Run(size - 1, end)))
+    period = (whole,) if mode is Mode.WRAP else (whole, Run(size - 2, size - 2, -1))
+    wanted = Run(-begin % length_of(period), size + begin + end, 1)
+    copies = (wanted.start + wanted.length) // length_of(period) + 1
+    if copies > MOST_LISTED:
+        raise Untraceable
+    return Ruler().take(join(period * copies), (wanted,))
 
 
 def amounts_of(line: Line, mode: Mode, size: int) -> tuple[int, int] | None:

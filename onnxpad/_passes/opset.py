@@ -88,7 +88,7 @@ def _graft(graph: onnx.GraphProto, converted: onnx.GraphProto) -> None:
         old = before.get(tuple(filter(None, new.output)))
         if old is not None and new.domain == _HELD:
             new = old  # noqa: PLW2901
-        elif old is not None:
+        elif old is not None and old.op_type == new.op_type:
             inner = {a.name: a.g for a in old.attribute if a.HasField("g")}
             for attribute in new.attribute:
                 if attribute.name in inner:

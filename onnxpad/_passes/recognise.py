@@ -6,6 +6,7 @@ largest stretch that is a pad wins, so neighbouring axes become one. These are l
 
 - a roll or a crop, since the whole input must be there, in order;
 - whole copies, such as Concat(x, x), and vectors of sizes, unless we wrote them ourselves;
+- a block of the fill that takes its sizes from some other tensor, which could not be verified;
 - a stretch from which something else reads an intermediate value.
 """
 
@@ -23,6 +24,7 @@ from onnxpad._graph.blocks import Blocks
 from onnxpad._graph.convert import name_of
 from onnxpad._graph.describe import data_inputs
 from onnxpad._graph.edit import MARK
+from onnxpad._graph.extract import extract
 from onnxpad._graph.facts import Facts
 from onnxpad._graph.lines import Untraceable
 from onnxpad._graph.sites import Site
@@ -55,7 +57,7 @@ class _Search:
         if not _moves_data(end):
             return None
         output = self._facts[end.outputs[0]]
-        ours = MARK in name_of(end) and MARK not in str(end.outputs[0].name)
+        ours = _ends_a_form(end)
         if output.dtype in folding.INDEX_BITS and len(output.dims or ()) <= 1 and not ours:
             return None
         stretches = (
@@ -102,6 +104,8 @@ class _Search:
             return None
         if pad is None:
             return None
+        if pad.mode is Mode.CONSTANT and not extract(source, nodes[-1].outputs[0], self._facts):
+            return None
         fill = tracer.fill if pad.mode is Mode.CONSTANT else b""
         pad = replace(pad, dtype=fact.dtype.numpy(), fill=fill)
         least = None
@@ -139,6 +143,13 @@ class _Search:
 
 def _moves_data(node: ir.Node) -> bool:
     return node.op_type in MOVES and not node.domain and len(node.outputs) == 1
+
+
+def _ends_a_form(node: ir.Node) -> bool:
+    """A form's last node takes over the Pad's output, unless a Cast follows to do so."""
+    output = node.outputs[0]
+    before_cast = any(reader.op_type == "Cast" for reader, _ in output.uses())
+    return MARK in name_of(node) and (MARK not in str(output.name) or before_cast)
 
 
 def _may_have_grown(before: Shape | None, after: Shape | None) -> bool:

@@ -116,7 +116,7 @@ RUN_TIME_AMOUNTS = _of_pad(lambda pad: not pad.is_fixed)
 RUN_TIME_FILL = _of_pad(lambda pad: pad.fill is None)
 NONZERO_FILL = _of_pad(lambda pad: pad.fill != b"")
 FILL_LOST_IN_FLOAT32 = _fill_changes_as("float32")
-FILL_LOST_IN_INT32 = _fill_changes_as("int32")
+FILL_LOST_IN_UINT8 = _fill_changes_as("uint8")
 
 NEGATIVE = _on_any_axis(lambda a: _graded(possible=a.may_crop, certain=bool(a.fixed)))
 MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.fixed)))

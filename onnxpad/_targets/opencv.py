@@ -40,6 +40,25 @@ _LIMITS = (
         since="5",
     ),
     Limit(
+        "inexact-fill",
+        c.FILL_LOST_IN_UINT8 & c.dtype_in("int8"),
+        Effect.WRONG_VALUES,
+        "OpenCV 5 turns a negative int8 fill into 127.",
+        pad_case("constant", "int8[2,3]", "0,1,0,1", fill="-5"),
+        since="5",
+    ),
+    Limit(
+        "wrong-concat",
+        c.has(Trait.JOINS_A_CONSTANT),
+        Effect.WRONG_VALUES,
+        "OpenCV 4 can lose the other inputs of a Concat that joins a constant.",
+        case(
+            "(float[2,3] x) => (float[?,?] y) <float[1,3] c = {7,7,7}>"
+            "{ y = Concat <axis = 0> (c, x) }"
+        ),
+        fixed_in="5",
+    ),
+    Limit(
         "empty-slice",
         c.SLICES_NOTHING,
         Effect.REFUSED,

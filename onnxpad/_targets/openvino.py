@@ -1,9 +1,13 @@
 """OpenVINO's CPU plugin."""
 
+from dataclasses import replace
+
 from onnxpad._op import Trait
 from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import RUN_TIME_FILL_CASE, Effect, Limit, Runtime, case, pad_case
+
+_SIZED_AT_RUN_TIME = c.DYNAMIC_SHAPE | c.RUN_TIME_AMOUNTS
 
 _LIMITS = (
     Limit(
@@ -15,7 +19,15 @@ _LIMITS = (
     ),
     Limit(
         "oversize-reflect",
-        c.OVERSIZE_REFLECT,
+        c.OVERSIZE_REFLECT & _SIZED_AT_RUN_TIME,
+        Effect.WRONG_VALUES,
+        "On one thread, OpenVINO returns an empty tensor, or crashes, if a dynamic axis is too "
+        "short to reflect.",
+        replace(pad_case("reflect", "float[1,n,2]", "0,0,0,0,2,0"), length=2),
+    ),
+    Limit(
+        "oversize-reflect",
+        c.OVERSIZE_REFLECT & ~_SIZED_AT_RUN_TIME,
         Effect.REFUSED,
         "OpenVINO refuses to reflect by the axis's length or more.",
         pad_case("reflect", "float[3]", "3,0"),

@@ -14,12 +14,10 @@ def _zeros_then(node: str, inputs: str = "float[1,1,4,4] x") -> Measured:
     )
 
 
-_FUSED = c.FUSABLE_ZEROS & ~c.opset_from(21)
-
 OPTIMISER = (
     Limit(
         "miscompiled-fusion",
-        _FUSED & c.has(Trait.FEEDS_MAX_POOL),
+        c.FUSABLE_ZEROS & c.has(Trait.FEEDS_MAX_POOL),
         Effect.WRONG_VALUES,
         "onnxruntime folds a zero Pad into the MaxPool after it, which then ignores the zeros.",
         _zeros_then("MaxPool <kernel_shape = [2,2]> (t)"),
@@ -27,23 +25,24 @@ OPTIMISER = (
     ),
     Limit(
         "miscompiled-fusion",
-        _FUSED & c.has(Trait.FEEDS_UNEVEN_AVERAGE),
+        c.FUSABLE_ZEROS & c.has(Trait.FEEDS_UNEVEN_AVERAGE),
         Effect.WRONG_VALUES,
-        "onnxruntime folds a zero Pad into the AveragePool after it, and divides by another count.",
-        _zeros_then("AveragePool <kernel_shape = [3,3], strides = [2,2], ceil_mode = 1> (t)"),
-        fixed_in="1.25",
+        "onnxruntime folds a zero Pad into the AveragePool after it, and changes its windows.",
+        _zeros_then("AveragePool <kernel_shape = [2,2], strides = [5,5], ceil_mode = 1> (t)"),
+        fixed_in="1.32",
     ),
     Limit(
         "fusion-fails-to-load",
-        _FUSED & c.has(Trait.COVERS_POOL_KERNEL),
+        c.FUSABLE_ZEROS & c.has(Trait.COVERS_POOL_KERNEL),
         Effect.REFUSED,
         "onnxruntime folds a zero Pad into the pooling after it, then refuses a pad as large as "
         "the kernel.",
         _zeros_then("AveragePool <kernel_shape = [1,1]> (t)"),
+        fixed_in="1.32",
     ),
     Limit(
         "fusion-fails-to-load",
-        _FUSED & c.has(Trait.FEEDS_CONV_WEIGHT),
+        c.FUSABLE_ZEROS & c.has(Trait.FEEDS_CONV_WEIGHT),
         Effect.REFUSED,
         "onnxruntime takes a zero Pad of a Conv's weight for a Pad of its input.",
         _zeros_then("Conv (image, t)", "float[1,1,1,1] x, float[1,1,4,4] image"),

@@ -50,6 +50,16 @@ _LIMITS = (
         RUN_TIME_FILL_CASE,
     ),
     Limit(
+        "inexact-fill",
+        c.PAD & c.has(Trait.NEGATIVE_ZERO),
+        Effect.WRONG_VALUES,
+        "tract takes a Pad that fills with -0.0 for one beside it that fills with 0.0.",
+        case(
+            "(float[2] x) => (float[?] y) <int64[2] p = {1,1}, float c = {0.0}, float d = {-0.0}>"
+            "{ a = Pad (x, p, c) b = Pad (x, p, d) y = Concat <axis = 0> (a, b) }"
+        ),
+    ),
+    Limit(
         "empty-slice",
         c.SLICES_NOTHING,
         Effect.REFUSED,

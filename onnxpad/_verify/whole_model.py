@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxpad._graph import protos
 from onnxpad._graph.save import laid_out_bytes, lay_out
 from onnxpad._graph.weights import Weights
 from onnxpad._op import CUSTOM_DOMAIN
@@ -24,6 +26,9 @@ from onnxpad._verify.reference import identical
 
 MOST_WEIGHT_BYTES = 2 * 10**9
 _ENOUGH_SIZES = 2
+_ENOUGH_SECONDS = 30  # a model this slow is compared at one size
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_RANDOM |= {"Bernoulli", "Multinomial", "Dropout"}
 _HINT = "Give it inputs with --input or --shape"
 
 
@@ -89,6 +94,8 @@ def _compare_runs(comparison: Comparison, before: _Run, after: _Run) -> tuple[St
     names = [value.name for value in comparison.before.graph.output]
     matched: list[str] = []
     failure = mismatch = None
+    draws = any(node.op_type in _RANDOM for node in protos.nodes(comparison.before))
+    deadline = time.monotonic() + _ENOUGH_SECONDS
     for group in comparison.inputs.attempts(comparison.least_length):
         for feeds in group:
             want = before(feeds)
@@ -100,7 +107,7 @@ def _compare_runs(comparison: Comparison, before: _Run, after: _Run) -> tuple[St
         else:
             continue
         shapes = ", ".join(f"{printable(name)} {list(x.shape)}" for name, x in feeds.items())
-        if not matched and _differs(before(feeds), want, names, exact=True):
+        if draws and not matched and _differs(before(feeds), want, names, exact=True):
             return "not compared", "the model is random: two runs of the original differ"
         got = after(feeds)
         if difference := _differs(got, want, names, exact=comparison.exact):
@@ -112,7 +119,7 @@ def _compare_runs(comparison: Comparison, before: _Run, after: _Run) -> tuple[St
                 return "failed", mismatch
         else:
             matched.append(shapes)
-        if len(matched) == _ENOUGH_SIZES:
+        if len(matched) == _ENOUGH_SIZES or (matched and time.monotonic() > deadline):
             break
     if matched:
         how = "identical outputs" if comparison.exact else "outputs equal within rounding"

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import runtimes
+from graphs import feeds_for, parse
+
+import onnxpad
+from onnxpad._runtime.job import Job
+from onnxpad._runtime.worker import Worker
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    """Gives the worker for a name in `runtimes`. Each is started once."""
+    started = {}
+
+    def get(name):
+        if name not in started:
+            started[name] = runtimes.start(name)
+        if isinstance(started[name], Worker):
+            return started[name]
+        reason = f"{name}: {started[name]}"
+        return pytest.skip(reason) if name in runtimes.HARDWARE else runtimes.missing(reason)
+
+    yield get
+    for worker in started.values():
+        if isinstance(worker, Worker):
+            worker.close()
+
+
+@pytest.fixture
+def run(runtime):
+    """The first output of a model on a runtime. Inputs that are not given are generated."""
+
+    def run(model, on="ort-cpu", *, optimise=True, **given):
+        model = parse(model)
+        job = Job(model.SerializeToString(), feeds_for(model, given=given), optimise=optimise)
+        answer = runtime(on).run(job)
+        assert not answer.failure, answer.failure
+        return answer.outputs[0]
+
+    return run
+
+
+@pytest.fixture
+def run_fixed(run):
+    def run_fixed(model, target="ort-cpu", **given):
+        fixed = onnxpad.fix(parse(model), target=target, verify=False).model
+        return run(fixed, target, **given)
+
+    return run_fixed
+
+
+@pytest.fixture
+def environment_of(runtime):
+    """The environment in which a child process finds that runtime."""
+
+    def environment_of(name):
+        runtime(name)
+        return {**os.environ, **runtimes.environment(name)}
+
+    return environment_of

@@ -1,0 +1,77 @@
+"""Small models, many modelled on public bug reports, fixed and run on the real runtimes."""
+
+import numpy as np
+import onnx
+import pytest
+import runtimes
+from form_runs import holds
+from graphs import ROOT, feeds_for, fix, ops, parse
+from random_pads import pad_model, random_pads
+
+from onnxpad._runtime.job import Job
+from onnxpad._targets import RUNTIMES
+from onnxpad._verify.reference import Evaluator, identical
+
+CASES = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/cases/*.onnxtxt"))}
+ARITHMETIC = {"Conv", "ConvInteger", "MaxPool", "AveragePool"}
+
+
+@pytest.mark.parametrize("name", [*runtimes.ORT_CPU, "ort-webgpu", "ort-web", "openvino", "tract"])
+def test_every_case_is_right_once_fixed(runtime, name):
+    worker, wrong, tried = runtime(name), [], 0
+    for case, text in CASES.items():
+        model = parse(text)
+        computes = ARITHMETIC & set(ops(model))
+        feeds = feeds_for(model)
+        x, opset = next(iter(feeds.values())), model.opset_import[0].version
+        if (computes or model.functions or "decomposed" in case) and name not in runtimes.ORT_CPU:
+            continue
+        if not holds(worker, x.dtype, max(x.ndim, 1), opset):
+            continue
+        if computes:
+            plain = Job(model.SerializeToString(), feeds, optimise=False)
+            [expected, *_] = runtime("ort-cpu").run(plain).outputs
+        else:
+            expected = Evaluator(model)(feeds)
+        fixed = fix(model, target=name).model
+        onnx.checker.check_model(fixed, full_check=True)
+        answer = worker.run(Job(fixed.SerializeToString(), feeds))
+        got = answer.outputs[0] if answer.outputs else np.array(None)
+        close = computes and got.shape == expected.shape and np.allclose(got, expected, 1e-4, 1e-3)
+        tried += 1
+        if not close and not identical(got, expected):
+            wrong.append((case, answer.failure))
+    assert tried > 35
+    assert wrong == []
+
+
+@pytest.mark.parametrize("target", RUNTIMES)
+def test_fixing_twice_changes_nothing_and_the_same_input_gives_the_same_bytes(target):
+    models = [parse(text) for text in CASES.values()]
+    models += [pad_model(pad, max(opset, 19)) for pad, opset in random_pads(2, 40)]
+    for index, model in enumerate(models):
+        options = {"target": target, "any_size": index % 3 == 0}
+        once = fix(model, **options).model
+        assert fix(once, **options).model == once, onnx.printer.to_text(model)
+        if index % 8 == 0:
+            assert fix(model, **options).model.SerializeToString() == once.SerializeToString()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_verification_raises_no_false_alarm(runtime, case):
+    runtime("ort-cpu")
+    report = fix(CASES[case], verify=True).report
+    assert report.ok
+    assert all(step.status == "verified" for step in report.verification if step.subject != "model")
+
+
+EXPORTED = ("export_cat", "export_circular", "export_conv", "export_geo", "export_decomposed")
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(EXPORTED)])
+def test_exported_padding_becomes_pad_nodes_alone(case):
+    assert {"Pad"} <= set(ops(fix(CASES[case]).model)) <= {"Pad", "Conv"}
+
+
+def test_a_roll_is_not_a_pad():
+    assert fix(CASES["export_roll_static_legacy"]).report.pads == {"found": 0}

@@ -1,0 +1,119 @@
+"""One property suite for every form on every runtime: what the table passes must be right."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import runtimes
+from form_runs import distinct_forms, faults
+from graphs import fix, ops
+from random_pads import pad_model, random_pads
+
+from onnxpad._forms.choice import CUSTOM_OP, FORMS, Goal, build
+from onnxpad._graph.convert import to_ir
+from onnxpad._graph.weights import Weights
+from onnxpad._padding import Axis, Mode, Pad
+from onnxpad._passes.survey import survey
+from onnxpad._runtime.job import Job
+from onnxpad._targets import Target
+from onnxpad._verify.reference import Evaluator, identical
+from onnxpad._verify.rewrites import trial
+
+ON_CPU = Goal((Target("ort-cpu"),))
+PADS = {"ort-cpu": 200, "ort-webgpu": 80, "ort-web": 30, "ort-web@1.22": 20, "opencv@4": 200}
+
+
+@pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.HARDWARE)
+def test_every_form_that_the_table_passes_is_right(runtime, name):
+    outcomes = [
+        (form.name, pad, opset, fault)
+        for pad, opset in random_pads(0, PADS.get(name, 60))
+        for form, fault in faults(runtime(name), pad, opset)
+    ]
+    assert len(outcomes) > 20
+    assert [outcome for outcome in outcomes if outcome[-1]] == []
+
+
+def test_every_form_matches_the_definition_at_every_sampled_length():
+    tried = set()
+    long = Pad(Mode.REFLECT, np.dtype("f4"), (40,), (Axis(0, 40, 37, 90),))
+    for pad, opset in [(long, 19), *random_pads(1, 250)]:
+        for form in distinct_forms(pad, opset):
+            attempt = trial(form, "pad")
+            evaluate = Evaluator(attempt.model)
+            for sample in attempt.samples:
+                assert identical(evaluate(sample.feeds), sample.expected), (form.name, pad)
+                tried.add(form.name)
+    assert tried == set(FORMS) - {CUSTOM_OP}
+
+
+@functools.cache
+def conformance_cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [case for case in collect_testcases("Pad") if ops(case.model) == ["Pad"]]
+
+
+@pytest.mark.parametrize("constant", [True, False], ids=["constant", "run-time"])
+def test_onnx_conformance_cases_pass_in_every_form(runtime, constant):
+    tried = set()
+    for case in conformance_cases():
+        [(inputs, [expected])] = case.data_sets
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        given = dict(zip([value.name for value in model.graph.input], inputs, strict=True))
+        for value in list(model.graph.input)[1:]:
+            if constant or value.name == "axes":
+                tensor = onnx.numpy_helper.from_array(np.asarray(given[value.name]), value.name)
+                model.graph.initializer.append(tensor)
+                model.graph.input.remove(value)
+        [site] = survey(to_ir(model), Weights()).sites
+        count = len(given.get("axes", inputs[0].shape))
+        amounts = np.zeros((2, inputs[0].ndim), np.int64)
+        amounts[:, given.get("axes", slice(None))] = given["pads"].reshape(2, count)
+        feeds = {"x": inputs[0], "amounts": amounts.ravel(), "fill": np.asarray(given.get("value"))}
+        for form in distinct_forms(site.pad, 19):
+            proto = trial(form, case.name).model
+            needed = {value.name: feeds[value.name] for value in proto.graph.input}
+            assert identical(Evaluator(proto)(needed), expected), (case.name, form.name)
+            answer = runtime("ort-cpu").run(Job(proto.SerializeToString(), needed))
+            if not form.cost(ON_CPU).refused:
+                assert identical(answer.outputs[0], expected), (case.name, form.name)
+            tried.add((site.pad.mode, form.name))
+    assert {mode for mode, _ in tried} == set(Mode)
+    assert {name for _, name in tried} >= {"Pad", "Slice/Concat", "Gather"}
+
+
+@pytest.mark.parametrize("size", [3, 2000, None])
+@pytest.mark.parametrize("target", ["ort-cpu", "ort-webgpu", "ort-web", "portable"])
+def test_a_long_reflection_takes_few_nodes(size, target):
+    pad = Pad(Mode.REFLECT, np.dtype("f4"), (size,), (Axis(0, size, 1024, 1024),))
+    result = fix(pad_model(pad, 19), target=target, any_size=True)
+    assert result.report.ok
+    assert result.report.nodes_after < 80
+
+
+@pytest.mark.parametrize("mode", list(Mode))
+@pytest.mark.parametrize("opset", [19, 24])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "uint32", "uint8", "bool"])
+def test_pads_stay_on_webgpu(runtime, mode, opset, dtype):
+    pad = Pad(mode, np.dtype(dtype), (2, 5), (Axis(1, 5, 2, 1),))
+    result = fix(pad_model(pad, opset), target="ort-webgpu")
+    assert [f for f in result.report.findings if f.severity != "info"] == []
+    [sample] = trial(build("Pad", pad, opset), "").samples
+    job = Job(result.model.SerializeToString(), sample.feeds, cpu_fallback=False)
+    answer = runtime("ort-webgpu").run(job)
+    assert answer.failure is None
+    assert identical(answer.outputs[0], sample.expected)
+
+
+@pytest.mark.parametrize("mode", list(Mode))
+@pytest.mark.parametrize(("target", "dtype"), [("ort-cuda", "int64"), ("ort-cuda@1.24", "float32")])
+def test_no_pad_is_left_where_cuda_lacks_one(mode, target, dtype):
+    pad = Pad(mode, np.dtype(dtype), (2, 5), (Axis(1, 5, 2, 1),))
+    result = fix(pad_model(pad, 19), target=target)
+    assert "Pad" not in ops(result.model)
+    assert [f for f in result.report.findings if f.severity != "info"] == []
