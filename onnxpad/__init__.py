@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any
 from onnxpad._report import Finding, OnnxPadError, Report
 
 if TYPE_CHECKING:
+    from onnxpad import torch as torch
+    from onnxpad._export import export
     from onnxpad._pipeline import check, fix
     from onnxpad._result import Result
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "OnnxPadError", "Report", "Result", "check", "fix"]
+__all__ = ["Finding", "OnnxPadError", "Report", "Result", "check", "export", "fix"]
 
 # Imported on first use: onnx takes a second to load, and torch may not be installed.
 _HOMES = {
     "check": "onnxpad._pipeline",
+    "export": "onnxpad._export",
     "fix": "onnxpad._pipeline",
     "Result": "onnxpad._result",
 }
@@ -24,6 +27,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "torch":
+            return importlib.import_module("onnxpad.torch")
         if name not in _HOMES:
             raise AttributeError(f"module 'onnxpad' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)

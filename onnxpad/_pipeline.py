@@ -89,9 +89,11 @@ def run_fix(
     opset: str | int,
     *,
     verify: bool,
-    inputs: Mapping[str, Any] | None,
+    inputs: Mapping[str, Any] | None = None,
+    compare_models: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Result:
+    """An export is compared with its module, and so does without `compare_models`."""
     opset = parse_opset(opset)
     if goal.custom_op and (cannot := [t for t in goal.targets if not t.runtime.loads_custom_op]):
         able = " and ".join(name for name, r in _targets.RUNTIMES.items() if r.loads_custom_op)
@@ -99,7 +101,7 @@ def run_fix(
     progress("Reading the model")
     source = load(model)
     if output is not None:
-        check_destination(Path(output), source)
+        check_destination(Path(output), source.weights.files)
     feeds = Inputs(source.skeleton, inputs)
     first = survey(to_ir(source.skeleton), source.weights)
     before = findings(first, goal.targets, advise=False)
@@ -107,7 +109,9 @@ def run_fix(
     result = transform(source, first, goal, opset)
     report = _report(source, result, before, goal)
     if verify and result.skeleton is not source.skeleton:
-        report = _verified(report, source, result, feeds, goal, progress)
+        report = _verified(
+            report, source, result, feeds if compare_models else None, goal, progress
+        )
     moved = None
     if output is not None:
         progress("Writing the model")
@@ -153,7 +157,7 @@ def _verified(
     report: Report,
     source: Source,
     result: Transformed,
-    inputs: Inputs,
+    inputs: Inputs | None,
     goal: Goal,
     progress: Callable[[str], None],
 ) -> Report:
@@ -164,7 +168,8 @@ def _verified(
     log = result.log
     exact = not log.fusions and report.opset_before == report.opset_after
     least = max((note.least_length or 1 for note in log.notes), default=1)
-    comparison = Comparison(source.skeleton, result.skeleton, source.weights, inputs, exact, least)
+    models = (source.skeleton, result.skeleton, source.weights)
+    comparison = Comparison(*models, inputs, exact, least) if inputs else None
     for outcome in stages(comparison, goal.targets, log, progress):
         if not isinstance(outcome, Verification):
             report = replace(report, findings=(*report.findings, outcome))

@@ -17,6 +17,10 @@ class OnnxPadError(Exception):
     """The input, the arguments or the installation do not allow what was asked."""
 
 
+class MissingExtra(OnnxPadError, ImportError):
+    """A feature was asked for whose optional dependencies are not installed."""
+
+
 class VerificationError(OnnxPadError):
     """The rewritten model gave other results than it should. Nothing was written."""
 

@@ -1,5 +1,6 @@
 """The real runtimes that tests run on. `.ci/runtimes` installs them into `.runtimes`."""
 
+import importlib
 import os
 import tempfile
 from pathlib import Path
@@ -19,6 +20,15 @@ HARDWARE = ["ort-cuda", "ort-webgpu-hardware"]
 def missing(reason):
     """In CI nothing but GPU hardware may be missing."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error), allow_module_level=True)
 
 
 def environment(name):

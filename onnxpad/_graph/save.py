@@ -12,7 +12,7 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -25,7 +25,7 @@ _PROTOBUF_BYTES = 2**31 - 2**20
 _ALIGNMENT = 65536  # lets every operating system map a large tensor straight from the file
 
 
-def check_destination(output: Path, source: Source) -> None:
+def check_destination(output: Path, weights: Collection[Path] = ()) -> None:
     """Refuse now what would fail, or do damage, after the work is done."""
     name, folder = printable(output), output.absolute().parent
     if os.path.isdir(output):
@@ -36,7 +36,7 @@ def check_destination(output: Path, source: Source) -> None:
         raise OnnxPadError(f"Cannot write {name}: the folder {printable(folder)} does not exist.")
     if not os.access(folder, os.W_OK):
         raise OnnxPadError(f"Cannot write {name}: the folder is read-only. Name another output.")
-    if Path(os.path.realpath(output)) in source.weights.files:
+    if Path(os.path.realpath(output)) in weights:
         raise OnnxPadError(f"The output {name} holds the model's weights. Name another output.")
 
 

@@ -26,7 +26,10 @@ _SILENT_WITHOUT_THE_OPTIMISER = (
 
 
 def stages(
-    comparison: Comparison, targets: Sequence[Target], log: Log, progress: Callable[[str], None]
+    comparison: Comparison | None,
+    targets: Sequence[Target],
+    log: Log,
+    progress: Callable[[str], None],
 ) -> Iterator[Verification | Finding]:
     with contextlib.ExitStack() as stack:
         workers: dict[str, Worker | NotInstalled] = {}
@@ -51,6 +54,8 @@ def stages(
             if is_older(worker, target):
                 yield _older(worker, target)
             yield verify_on(target, worker, log)
+        if comparison is None:
+            return
         progress("Running the model before and after")
         worker = start(DEFAULT)
         if isinstance(worker, NotInstalled):

@@ -1,0 +1,210 @@
+import io
+import subprocess
+import sys
+
+import onnx
+import onnx_ir as ir
+import pytest
+import runtimes
+from graphs import codes, ops, the_pad
+
+import onnxpad
+
+torch = runtimes.module("torch")
+F = torch.nn.functional
+ours = runtimes.module("onnxpad.torch")
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+
+
+@pytest.fixture(autouse=True)
+def _needs_onnxruntime(runtime):
+    runtime("ort-cpu")
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def export(function, x, dynamo=True, f=None, *, dynamic=(), **options):
+    if dynamic and dynamo:
+        options["dynamic_shapes"] = (dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC),)
+    elif dynamic:
+        options["dynamic_axes"] = {"x": {axis: f"n{axis}" for axis in dynamic}}
+    module = function if isinstance(function, torch.nn.Module) else Calls(function).eval()
+    options |= {"dynamo": dynamo, "input_names": ["x"], "verbose": False}
+    result = onnxpad.export(module, (x,), f, **options)
+    return ir.to_proto(result.model), result.report
+
+
+def compared(report):
+    return report.verification[-1].status
+
+
+@EXPORTERS
+@pytest.mark.parametrize(
+    ("pad", "shape", "arguments", "expected"),
+    [
+        (F.pad, (3, 2, 4, 2), ((0, 1), "circular"), ("wrap", [0] * 7 + [1])),
+        (F.pad, (3, 5, 6), ((1, 2, 2, 1), "circular"), ("wrap", [0, 2, 1, 0, 1, 2])),
+        (F.pad, (4,), ((2, 0), "replicate"), ("edge", [2, 0])),
+        (ours.pad, (4, 3), ((1, 0, 0, 9), "wrap"), ("wrap", [0, 1, 9, 0])),
+    ],
+)
+def test_any_pad_becomes_one_pad(dynamo, pad, shape, arguments, expected):
+    model, report = export(lambda x: pad(x, *arguments), torch.randn(shape), dynamo, dynamic=[0])
+    assert (ops(model), the_pad(model)) == (["Pad"], expected)
+    assert model.opset_import[0].version == 19
+    assert (report.ok, compared(report)) == (True, "verified")
+
+
+@EXPORTERS
+def test_an_integer_fill_is_exported_exactly(run, dynamo):
+    model, _ = export(lambda x: ours.pad(x, (0, 1), value=2**60 + 1), torch.tensor([1]), dynamo)
+    assert run(model, x=[5]).tolist() == [5, 2**60 + 1]
+
+
+@EXPORTERS
+@pytest.mark.parametrize("options", [{"opset_version": 17}, {"target": "portable"}])
+def test_slice_and_concat_where_wrap_is_missing(dynamo, options):
+    model, report = export(
+        lambda x: F.pad(x, (-1, 2), "circular"), torch.randn(2, 5), dynamo, **options
+    )
+    assert set(ops(model)) == {"Slice", "Concat"}
+    assert report.opset_after == options.get("opset_version", 19)
+    assert compared(report) == "verified"
+
+
+def test_an_opset_out_of_reach_fails_and_writes_nothing(tmp_path):
+    with pytest.raises(onnxpad.OnnxPadError, match="opset 13"):
+        export(torch.nn.LayerNorm(3), torch.randn(2, 3), f=tmp_path / "m.onnx", opset_version=13)
+    assert list(tmp_path.iterdir()) == []
+
+
+def if_not_a_multiple(x):
+    extra = x.shape[-1] % 4
+    return 2 * (F.pad(x, (0, 4 - extra), "reflect") if extra else x)
+
+
+def if_short(x):
+    return 2 * (F.pad(x, (0, 1)) if x.shape[-1] < 7 else x)
+
+
+@EXPORTERS
+@pytest.mark.parametrize(
+    ("function", "width"), [(if_not_a_multiple, 8), (if_not_a_multiple, 9), (if_short, 8)]
+)
+def test_frozen_padding_is_an_error_and_a_warning(dynamo, function, width):
+    with pytest.warns(UserWarning, match="frozen-padding.*pad_to_multiple"):
+        _, report = export(function, torch.randn(2, width), dynamo, dynamic=[1])
+    [finding] = [f for f in report.findings if f.severity == "error"]
+    assert (report.ok, finding.node) == (False, "x.shape[1]")
+    assert ("torch assumed" in finding.cause) == dynamo
+
+
+def test_recorded_conditions_are_read_without_onnxruntime(monkeypatch):
+    monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)
+    _, report = export(if_not_a_multiple, torch.randn(2, 8), dynamic=[1])
+    assert (codes(report, "error"), compared(report)) == (["frozen-padding"], "not compared")
+
+
+def test_sizes_that_the_user_ruled_out_are_not_tried():
+    shapes = ({1: torch.export.Dim("w", min=7)},)
+    assert export(if_short, torch.randn(2, 8), dynamic_shapes=shapes)[1].ok
+    shapes = ({1: 4 * torch.export.Dim("k")},)
+    assert export(if_not_a_multiple, torch.randn(2, 8), dynamic_shapes=shapes)[1].ok
+
+
+@EXPORTERS
+def test_the_remedy_is_right_at_every_size(run, dynamo):
+    module = Calls(lambda x: ours.pad_to_multiple(x, 4, mode="circular"))
+    model, report = export(module, torch.randn(2, 8), dynamo, dynamic=[1])
+    assert (report.ok, ops(model).count("Pad")) == (True, 1)
+    for x in (torch.randn(2, width) for width in range(1, 10)):
+        assert run(model, x=x).tolist() == module(x).tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "errors"),
+    [(lambda x: ours.pad(x, (1, 7), "wrap"), []), (if_not_a_multiple, ["frozen-padding"])],
+)
+def test_an_exported_program(function, errors):
+    shapes = ({1: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(Calls(function), (torch.randn(2, 8),), dynamic_shapes=shapes)
+    result = onnxpad.export(program, verbose=False)
+    assert codes(result.report, "error") == errors
+    assert len(result.model.graph) == 1
+
+
+@EXPORTERS
+def test_keyword_and_unused_inputs_are_matched(dynamo):
+    class Named(torch.nn.Module):
+        def forward(self, x, unused, a, b):
+            return F.pad(x, (1, 1), "circular")[1:-1] + a - b
+
+    x, unused, a, b = torch.randn(4, 3)
+    options = {"kwargs": {"b": b, "a": a}, "input_names": ["i", "j", "k", "l"], "dynamo": dynamo}
+    assert compared(onnxpad.export(Named().eval(), (x, unused), **options).report) == "verified"
+
+
+def test_an_export_that_is_wrong_at_the_example_is_an_error():
+    _, report = export(lambda x: x + torch.onnx.is_in_onnx_export(), torch.randn(3))
+    assert codes(report, "error") == ["export-differs"]
+
+
+def test_the_module_is_left_as_it_was():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout()).train()
+    _, report = export(module, torch.randn(4, 2), dynamo=False)
+    assert compared(report) == "verified"
+    assert module[1].training
+    assert module[0].num_batches_tracked == 0
+
+
+def test_external_data_lies_beside_the_file_and_nothing_else_does(tmp_path):
+    conv = torch.nn.Conv2d(16, 16, 3, padding=1, padding_mode="circular").eval()
+    export(conv, torch.randn(1, 16, 4, 4), f=tmp_path / "m.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    assert ops(onnx.load(tmp_path / "m.onnx")) == ["Pad", "Conv"]
+
+
+def plain(function, dynamo):
+    arguments = (Calls(function).eval(), (torch.randn(1, 2, 5),))
+    if dynamo:
+        return ops(torch.onnx.export(*arguments, verbose=False).model_proto)
+    torch.onnx.export(*arguments, file := io.BytesIO(), dynamo=False)
+    return [op for op in ops(onnx.load_from_string(file.getvalue())) if op != "Constant"]
+
+
+@EXPORTERS
+def test_our_pad_is_one_pad_for_torchs_own_export_too(dynamo):
+    assert plain(lambda x: ours.pad(x, (1, 9), "circular"), dynamo) == ["Pad"]
+
+
+def test_torchs_own_export_is_as_before():
+    def circular(x):
+        return F.pad(x, (1, 1), "circular")
+
+    export(circular, torch.randn(1, 2, 5), False, file := io.BytesIO())
+    assert ops(onnx.load_from_string(file.getvalue())) == ["Pad"]
+    assert plain(circular, dynamo=False) == ["Slice", "Slice", "Concat"]
+
+
+def test_without_torch_the_entry_points_say_what_to_install():
+    script = """if True:
+        import sys, onnxpad
+        onnxpad.fix, onnxpad.export
+        assert "torch" not in sys.modules
+        sys.modules["torch"] = None
+        for attempt in (lambda: onnxpad.export(None), lambda: onnxpad.torch):
+            try:
+                attempt()
+            except onnxpad.OnnxPadError as error:
+                print(error)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).count("extra") == 2
