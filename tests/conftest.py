@@ -60,3 +60,8 @@ def environment_of(runtime):
         return {**os.environ, **runtimes.environment(name)}
 
     return environment_of
+
+
+@pytest.fixture
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

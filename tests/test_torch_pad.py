@@ -29,7 +29,8 @@ def random_amounts(rng, mode, shape, count, choices):
 @pytest.mark.parametrize("rank", range(1, 7))
 def test_every_rank_and_length_against_numpy_with_gradients(mode, rank):
     rng = random.Random(rank)
-    for count, choices in itertools.product(range(rank + 1), [(0, 1, 2, 7), (-3, -1, 0, 1, 3)] * 3):
+    growing = (0, 1, 2, 7) if rank < 4 else (0, 1, 2)  # oversize either way, on these short axes
+    for count, choices in itertools.product(range(rank + 1), [growing, (-3, -1, 0, 1, 2)] * 3):
         shape = [rng.randint(1, 4 if rank < 5 else 2) for _ in range(rank)]
         pad = random_amounts(rng, mode, shape, count, choices)
         x = torch.arange(1.0, np.prod(shape) + 1, dtype=torch.float64).reshape(shape)

@@ -45,8 +45,9 @@ def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, S
     parked = list({id(data): data for _, data in source.weights.stubs(skeleton)}.values())
     inline = [data for data in parked if isinstance(data, bytes)]
     too_large = skeleton.ByteSize() + sum(len(data) + 64 for data in inline) > _PROTOBUF_BYTES
-    in_place = source.path is not None and _entry(source.path) == _entry(output)
-    # Weights never change, so a model fixed in place keeps the files that it has.
+    # Weights never change, so a model fixed in place keeps the files that it has. One that was a
+    # link does not: its weights may be links too, which an ordinary file is not allowed to follow.
+    in_place = source.path is not None and source.path.resolve() == _entry(output)
     to_copy = [d for d in parked if (too_large if isinstance(d, bytes) else not in_place)]
     try:
         with contextlib.ExitStack() as undo:

@@ -53,6 +53,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._parked: dict[str, Parked] = {}
+        self.files: set[Path] = set()
 
     def park(self, model: onnx.ModelProto, locate: Callable[[str], Path]) -> None:
         """Turn `model` into a skeleton. `locate` resolves the path of an external data file."""
@@ -60,6 +61,7 @@ class Weights:
             data: Parked
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 data = _span(tensor, locate)
+                self.files.add(data.path)
                 if data.length < SMALL_BYTES:
                     _inline(tensor, b"".join(data.chunks()))
                     continue
@@ -105,10 +107,6 @@ class Weights:
             return onnx.numpy_helper.to_array(whole)
         except (KeyError, ValueError, TypeError, AssertionError):
             return None
-
-    @property
-    def files(self) -> set[Path]:
-        return {data.path for data in self._parked.values() if isinstance(data, Span)}
 
     @property
     def total_bytes(self) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import onnx
+
 from onnxpad._findings import findings
 from onnxpad._graph.convert import to_ir
 from onnxpad._passes.log import Log
@@ -13,16 +15,15 @@ from onnxpad._report import Finding, Verification
 from onnxpad._runtime.backends import BACKENDS
 from onnxpad._runtime.worker import NotInstalled, Worker
 from onnxpad._targets import DEFAULT, Target
+from onnxpad._targets.limit import Effect
+from onnxpad._targets.ort_cpu import KERNELS
 from onnxpad._verify.on_target import installed_as, is_older, verify_on
 from onnxpad._verify.rewrites import verify_rewrites
 from onnxpad._verify.whole_model import Comparison, compare
 
-_SILENT_WITHOUT_THE_OPTIMISER = (
-    "oversize-reflect",
-    "oversize-wrap",
-    "cropped-to-nothing",
-    "wrong-gather",
-)
+# The models are compared with the optimiser off, so only the faults of kernels can show.
+_OF_THE_KERNELS = {limit.code for limit in KERNELS}
+_SILENT_IN_THE_KERNELS = {limit.code for limit in KERNELS if limit.effect is Effect.WRONG_VALUES}
 
 
 def stages(
@@ -72,18 +73,20 @@ def _older(worker: Worker, target: Target) -> Finding:
 
 
 def _excused(result: Verification, comparison: Comparison, worker: Worker) -> Verification:
-    """A difference proves nothing if the installed release is known to get either model wrong."""
-    if result.status != "failed":
+    """A comparison proves nothing if the installed release is known to get either model wrong."""
+
+    def errors_in(model: onnx.ModelProto) -> list[Finding]:
+        found = findings(survey(to_ir(model), comparison.weights), [release], advise=False)
+        return [finding for finding in found if finding.severity == "error"]
+
+    release, name, known = installed_as(worker), "original", []
+    if result.detail.startswith("the original does not run"):
+        known = [f for f in errors_in(comparison.before) if f.code in _OF_THE_KERNELS]
+    elif result.status == "failed":
+        known = [f for f in errors_in(comparison.before) if f.code in _SILENT_IN_THE_KERNELS]
+        if not known and "does not run" in result.detail:
+            name, known = "result", errors_in(comparison.after)
+    if not known:
         return result
-    for name, model in (("original", comparison.before), ("result", comparison.after)):
-        found = survey(to_ir(model), comparison.weights)
-        for finding in findings(found, [installed_as(worker)], advise=False):
-            known = finding.severity == "error" and (
-                finding.code in _SILENT_WITHOUT_THE_OPTIMISER
-                if name == "original"
-                else "does not run" in result.detail
-            )
-            if known:
-                detail = f"this release gets the {name} wrong: {finding.cause.rstrip('.')}"
-                return Verification("model", result.runtime, "not compared", detail)
-    return result
+    detail = f"the {name} fails on this release: {known[0].code}"
+    return Verification("model", result.runtime, "not compared", detail)
