@@ -43,7 +43,8 @@ def codes(report, severity=None):
 def the_pad(model):
     """(mode, amounts) of the model's one Pad."""
     [node] = [node for node in model.graph.node if node.op_type == "Pad"]
-    [amounts] = [tensor for tensor in model.graph.initializer if tensor.name == node.input[1]]
+    stored = {n.output[0]: n.attribute[0].t for n in model.graph.node if n.op_type == "Constant"}
+    amounts = (stored | {tensor.name: tensor for tensor in model.graph.initializer})[node.input[1]]
     mode = next((a.s.decode() for a in node.attribute if a.name == "mode"), "constant")
     return mode, onnx.numpy_helper.to_array(amounts).tolist()
 

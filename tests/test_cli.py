@@ -47,7 +47,7 @@ def test_the_status_of_check_follows_the_targets_asked_for(flags, status):
 
 
 def test_an_error_that_remains_gives_status_1_and_the_file():
-    result = cli("fix", "m.onnx", "-t", "tract", "--no-verify", "--json", model=RUN_TIME)
+    result = cli("fix", "m.onnx", "-t", "opencv@4", "--no-verify", "--json", model=RUN_TIME)
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"], report["output"]) == (1, False, "m.fixed.onnx")
     assert os.path.exists("m.fixed.onnx")

@@ -59,7 +59,7 @@ def compared(report):
 )
 def test_any_pad_becomes_one_pad(dynamo, pad, shape, arguments, expected):
     model, report = export(lambda x: pad(x, *arguments), torch.randn(shape), dynamo, dynamic=[0])
-    assert (ops(model), the_pad(model)) == (["Pad"], expected)
+    assert ([op for op in ops(model) if op != "Constant"], the_pad(model)) == (["Pad"], expected)
     assert model.opset_import[0].version == 19
     assert (report.ok, compared(report)) == (True, "verified")
 

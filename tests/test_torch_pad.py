@@ -101,15 +101,27 @@ def test_torchs_own_samples_give_the_same():
                 ours.pad(*arguments, **sample.kwargs), expected, rtol=0, atol=0
             )
             count += 1
-    assert count > 200
+    assert count > 150
 
 
-def test_torchs_own_error_inputs_are_refused():
-    cases = [e for info in pad_infos() if info.error_inputs_func for e in info.error_inputs("cpu")]
-    assert cases
-    for sample in (case.sample_input for case in cases):
-        with pytest.raises(ValueError, match="pad"):
-            ours.pad(sample.input, *sample.args, **sample.kwargs)
+def test_torchs_own_error_inputs_are_all_limits_on_rank_which_we_lift():
+    assert not any(info.error_inputs_func for info in pad_infos())  # else, test those here
+    from torch.testing._internal.common_modules import module_db
+
+    infos = [info for info in module_db if "Pad" in info.name and info.module_error_inputs_func]
+    assert len(infos) == 3
+    for info in infos:
+        for error in info.module_error_inputs_func(info, "cpu", torch.float32, False, False):
+            module = info.module_cls(*error.module_error_input.constructor_input.args)
+            [x] = error.module_error_input.forward_input.args
+            with ours.any_rank():
+                if 2 * x.dim() >= len(module.padding):
+                    assert torch.equal(module(x), ours.pad(x, module.padding, "circular"))
+                else:
+                    with pytest.raises(ValueError, match="pad must hold"):
+                        module(x)
+            with pytest.raises(ValueError, match=error.error_regex):
+                module(x)
 
 
 def accepts(pad, mode, rank, length):

@@ -84,7 +84,7 @@ def test_a_right_form_wired_wrongly_is_caught(runtime, monkeypatch, tmp_path):
     ("model", "reason"),
     [
         (EDGE.replace("Neg", "RandomNormalLike"), "the model is random"),
-        (REFLECT, "the original does not run"),
+        (REFLECT, "the original fails on this release: oversize-reflect"),
     ],
 )
 def test_a_model_that_cannot_be_compared_is_never_called_verified(runtime, model, reason):

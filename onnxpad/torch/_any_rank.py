@@ -47,6 +47,9 @@ def _install(undo: contextlib.ExitStack) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         library.impl("pad", _aten_pad, "CompositeImplicitAutograd")
+    for module in (torch.nn.CircularPad1d, torch.nn.CircularPad2d, torch.nn.CircularPad3d):
+        undo.callback(setattr, module, "_check_input_dim", module._check_input_dim)
+        module._check_input_dim = _any_rank_will_do  # type: ignore[method-assign]
     # Without this the TorchScript exporter would silently wrap the wrong axes.
     group = registration.registry.get_function_group("aten::pad")
     assert group is not None
@@ -55,6 +58,10 @@ def _install(undo: contextlib.ExitStack) -> None:
             undo.callback(group._functions.override, opset, theirs)
         undo.callback(group._functions.remove_override, opset)
         group._functions.override(opset, _symbolic)
+
+
+def _any_rank_will_do(self: Any, input: torch.Tensor) -> None:
+    """These modules alone check the rank themselves."""
 
 
 def _aten_pad(x: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> torch.Tensor:
