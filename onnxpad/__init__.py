@@ -12,16 +12,30 @@ if TYPE_CHECKING:
     from onnxpad._export import export
     from onnxpad._pipeline import check, fix
     from onnxpad._result import Result
+    from onnxpad._runtime.library import library_path
+    from onnxpad._runtime.session import session
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "OnnxPadError", "Report", "Result", "check", "export", "fix"]
+__all__ = [
+    "Finding",
+    "OnnxPadError",
+    "Report",
+    "Result",
+    "check",
+    "export",
+    "fix",
+    "library_path",
+    "session",
+]
 
 # Imported on first use: onnx takes a second to load, and torch may not be installed.
 _HOMES = {
     "check": "onnxpad._pipeline",
     "export": "onnxpad._export",
     "fix": "onnxpad._pipeline",
+    "library_path": "onnxpad._runtime.library",
     "Result": "onnxpad._result",
+    "session": "onnxpad._runtime.session",
 }
 
 if not TYPE_CHECKING:

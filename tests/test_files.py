@@ -104,7 +104,7 @@ def test_an_ir_model_with_weights_on_disk():
 
 def test_a_model_that_outgrows_protobuf_gets_a_weights_file(monkeypatch):
     weights = write("m.onnx", save_as_external_data=False)
-    monkeypatch.setattr(save, "_PROTOBUF_BYTES", 10_000)
+    monkeypatch.setattr(save, "PROTOBUF_BYTES", 10_000)
     onnxpad.fix("m.onnx", "out.onnx", verify=False)
     assert os.path.getsize("out.onnx") < 10_000
     assert np.array_equal(weights_of("out.onnx"), weights)

@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import sys
@@ -17,7 +18,8 @@ import click
 from onnxpad import __version__
 from onnxpad._report import REPORT_FORMAT, OnnxPadError, Report, VerificationError
 
-_model = click.argument("model", type=click.Path(path_type=Path, readable=False))
+_PATH = click.Path(path_type=Path, readable=False)
+_model = click.argument("model", type=_PATH)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 _input = click.option(
     "--input", "arrays", multiple=True, metavar="NAME=FILE.npy", help="Values for one input."
@@ -32,6 +34,10 @@ def _targets(default: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return click.option("-t", "--target", "targets", multiple=True, metavar="TARGET", help=text)
 
 
+def _print_json(**fields: object) -> None:
+    click.echo(json.dumps({"format": REPORT_FORMAT, **fields}, indent=2))
+
+
 def _exits(command: Callable[..., bool]) -> Callable[..., None]:
     """Exit 0 if the command returns true, 1 if false, and 2 on bad input."""
 
@@ -41,7 +47,7 @@ def _exits(command: Callable[..., bool]) -> Callable[..., None]:
             sys.exit(0 if command(**options) else 1)
         except OnnxPadError as error:
             if options["as_json"]:
-                click.echo(json.dumps({"format": REPORT_FORMAT, "ok": False, "error": str(error)}))
+                _print_json(ok=False, error=str(error))
             click.echo(f"error: {error}", err=True)
             sys.exit(2)
         except KeyboardInterrupt:
@@ -84,12 +90,7 @@ def main() -> None:
 
 @main.command()
 @_model
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path, readable=False),
-    help="Default: MODEL.fixed.onnx.",
-)
+@click.option("-o", "--output", type=_PATH, help="Default: MODEL.fixed.onnx.")
 @_targets("ort-cpu")
 @click.option(
     "--opset",
@@ -167,16 +168,77 @@ def check(*, model: Path, targets: tuple[str, ...], as_json: bool) -> bool:
     return _show(report, model, as_json=as_json, fixed=False)
 
 
-@main.command("targets")
+@main.command()
+@_model
+@click.option(
+    "-t",
+    "--target",
+    "targets",
+    multiple=True,
+    metavar="TARGET",
+    help="ort-cpu (the default), ort-cuda or ort-webgpu.",
+)
+@_input
+@_shape
+@click.option("-o", "--output", type=_PATH, metavar="OUT.npz", help="Save the outputs.")
+@click.option("--profile", is_flag=True, help="Also show padding's share of the time.")
 @_json
 @_exits
-def list_targets(*, as_json: bool) -> bool:
+def run(
+    *,
+    model: Path,
+    targets: tuple[str, ...],
+    arrays: tuple[str, ...],
+    shapes: tuple[str, ...],
+    output: Path | None,
+    profile: bool,
+    as_json: bool,
+) -> bool:
+    """Run a model on onnxruntime, and show where each pad ran.
+
+    Inputs that are not given are generated.
+
+    \b
+    Examples:
+      onnxpad run model.onnx -t ort-webgpu
+      onnxpad run model.onnx --input image=image.npy -o outputs.npz --profile
+    """
+    with _progress() as progress:
+        progress("Running the model")
+        from onnxpad import _run
+        from onnxpad._cli import render_runs
+        from onnxpad._cli.arguments import read_inputs
+        from onnxpad._targets import DEFAULT
+
+        inputs = read_inputs(arrays, shapes)
+        report = _run.run(model, ",".join(targets) or DEFAULT, inputs, output, timed=profile)
+    if as_json:
+        _print_json(ok=report.error is None, **dataclasses.asdict(report))
+    else:
+        render_runs.run_report(report, model)
+    return report.error is None
+
+
+@main.command("targets")
+@click.option("--probe", is_flag=True, help="Hold the table against each installed runtime.")
+@_json
+@_exits
+def list_targets(*, probe: bool, as_json: bool) -> bool:
     """Show the table of what each runtime gets wrong."""
-    from onnxpad._cli import render
+    from onnxpad._cli import render, render_runs
     from onnxpad._targets.listing import table
 
+    probes = []
+    if probe:
+        with _progress() as progress:
+            from onnxpad._probe import probe_installed
+
+            probes = probe_installed(progress)
+    ok = all(row.agrees for runtime in probes for row in runtime.limits)
     if as_json:
-        click.echo(json.dumps({"format": REPORT_FORMAT, "targets": table()}, indent=2))
+        _print_json(ok=ok, targets=table(), probes=list(map(dataclasses.asdict, probes)))
+    elif probe:
+        render_runs.probes(probes)
     else:
         render.targets(table())
-    return True
+    return ok

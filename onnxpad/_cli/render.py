@@ -53,7 +53,7 @@ def count(number: int, noun: str) -> str:
 
 
 def check_report(report: Report, model: Path) -> None:
-    _findings(report.findings, model)
+    findings(report.findings, model)
     grid(
         ("target", "errors", "warnings", "evidence"),
         (
@@ -66,7 +66,7 @@ def check_report(report: Report, model: Path) -> None:
 
 
 def fix_report(report: Report, model: Path) -> None:
-    _findings(report.findings, model)
+    findings(report.findings, model)
     outcomes = ", ".join(
         f"{n} {k.replace('_', ' ')}" for k, n in report.pads.items() if k != "found"
     )
@@ -116,9 +116,9 @@ def _verdict(report: Report) -> tuple[str, str]:
     )
 
 
-def _findings(findings: Sequence[Finding], model: Path) -> None:
+def findings(found: Sequence[Finding], model: Path) -> None:
     alike = defaultdict(list)
-    for f in findings:
+    for f in found:
         alike[f.severity, f.code, f.targets, f.cause, f.remedy, f.evidence].append(f.node)
     for key in sorted(alike, key=lambda key: list(_COLOURS).index(key[0])):
         (severity, code, affected, cause, remedy, evidence), nodes = key, alike[key]
@@ -127,5 +127,5 @@ def _findings(findings: Sequence[Finding], model: Path) -> None:
         say((f"{severity:<9}", _COLOURS[severity]), (code, "bold"), where and f"  {where}", on)
         say(_INDENT, cause, " (From source, not run.)" if evidence == "source" else "")
         say(_INDENT, remedy.replace("fix MODEL", f"fix {shlex.quote(str(model))}"))
-    if findings:
+    if found:
         say()

@@ -170,6 +170,9 @@ class Editor:
             node.attributes[attribute.name] = attribute
         self.changed = True
 
+    def rename(self, node: ir.Node, name: str) -> None:
+        node.name = self.fresh_name(name)
+
     def move(self, node: ir.Node, before: ir.Node) -> None:
         _graph_of(before).insert_before(before, node)
 

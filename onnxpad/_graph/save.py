@@ -12,16 +12,15 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
 
 from onnxpad._graph.load import Source
-from onnxpad._graph.weights import Parked, Span, chunks, size
+from onnxpad._graph.weights import PROTOBUF_BYTES, Parked, Span, Weights, chunks, size
 from onnxpad._report import OnnxPadError, printable
 
-_PROTOBUF_BYTES = 2**31 - 2**20
 _ALIGNMENT = 65536  # lets every operating system map a large tensor straight from the file
 
 
@@ -44,7 +43,7 @@ def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, S
     """Write the model, and return where the weights that were written to a file now lie."""
     parked = list({id(data): data for _, data in source.weights.stubs(skeleton)}.values())
     inline = [data for data in parked if isinstance(data, bytes)]
-    too_large = skeleton.ByteSize() + sum(len(data) + 64 for data in inline) > _PROTOBUF_BYTES
+    too_large = skeleton.ByteSize() + sum(len(data) + 64 for data in inline) > PROTOBUF_BYTES
     # Weights never change, so a model fixed in place keeps the files that it has. One that was a
     # link does not: its weights may be links too, which an ordinary file is not allowed to follow.
     in_place = source.path is not None and source.path.resolve() == _entry(output)
@@ -73,7 +72,19 @@ def write_atomically(output: Path, data: bytes) -> None:
         raise OnnxPadError(f"Cannot write {printable(output)}: {error.strerror}.") from None
 
 
-def lay_out(parked: Iterable[Parked], path: Path) -> dict[int, Span]:
+def stage(skeletons: Sequence[onnx.ModelProto], weights: Weights, folder: Path) -> list[Path]:
+    """Put models in a temporary folder for a runtime to load, sharing one file of weights."""
+    parked = {id(data): data for model in skeletons for _, data in weights.stubs(model)}.values()
+    places = _lay_out(parked, folder / "weights")
+    with (folder / "weights").open("wb") as file:
+        file.writelines(_laid_out_bytes(parked, places))
+    paths = [folder / f"model{index}.onnx" for index in range(len(skeletons))]
+    for model, path in zip(skeletons, paths, strict=True):
+        path.write_bytes(weights.restore(model, places).SerializeToString())
+    return paths
+
+
+def _lay_out(parked: Iterable[Parked], path: Path) -> dict[int, Span]:
     """A place in the file `path` for each tensor, by `id`."""
     places, offset = {}, 0
     for data in parked:
@@ -83,7 +94,7 @@ def lay_out(parked: Iterable[Parked], path: Path) -> dict[int, Span]:
     return places
 
 
-def laid_out_bytes(parked: Iterable[Parked], places: dict[int, Span]) -> Iterator[bytes]:
+def _laid_out_bytes(parked: Iterable[Parked], places: dict[int, Span]) -> Iterator[bytes]:
     written = 0
     for data in parked:
         place = places[id(data)]
@@ -96,7 +107,7 @@ def _save_weights(
     parked: list[Parked], output: Path, undo: contextlib.ExitStack
 ) -> dict[int, Span]:
     path = output.with_name(f"{output.name}.data")
-    with _staged(path, laid_out_bytes(parked, lay_out(parked, path))) as staged:
+    with _staged(path, _laid_out_bytes(parked, _lay_out(parked, path))) as staged:
         if os.path.lexists(path) and not _same(path, staged):
             # Some model may be using those weights: the old output, or even the input.
             path = output.with_name(f"{output.name}.{_digest(staged)}.data")
@@ -104,7 +115,7 @@ def _save_weights(
             undo.callback(path.unlink, missing_ok=True)
         if not _same(path, staged):
             os.replace(staged, path)
-    return lay_out(parked, path.absolute())
+    return _lay_out(parked, path.absolute())
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from onnxpad._report import OnnxPadError, printable
 
 # Smaller tensors stay in the graph: shape inference and onnxruntime must be able to read amounts.
 SMALL_BYTES = 1024
+PROTOBUF_BYTES = 2**31 - 2**20
 _CHUNK_BYTES = 8 << 20
 _PAYLOADS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
@@ -94,6 +95,17 @@ class Weights:
                 entries = {"location": place.location, "offset": place.offset}
                 _point(tensor, {**entries, "length": place.length})
         return model
+
+    def embed(self, skeleton: onnx.ModelProto) -> bytes:
+        """The model, serialised with all its weights inside."""
+        if skeleton.ByteSize() + self.total_bytes > PROTOBUF_BYTES:
+            raise OnnxPadError(
+                "A model over 2 GB opens only from a file. Save it and give its path."
+            )
+        model = protos.copy(skeleton)
+        for tensor, data in self.stubs(model):
+            _inline(tensor, b"".join(chunks(data)))
+        return bytes(model.SerializeToString())
 
     def read(self, tensor: ir.TensorProtocol) -> Array | None:
         """The values of a tensor of the skeleton, or None if they cannot be read."""

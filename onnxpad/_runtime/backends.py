@@ -14,6 +14,8 @@ import numpy as np
 from onnxpad._runtime import profile, providers
 from onnxpad._runtime.job import Answer, Backend, Job
 
+_WEIGHTS_OF_THE_PLACED_GRAPH = "session.optimized_model_external_initializers_file_name"
+
 
 def _identity_model() -> bytes:
     """A ModelProto of y = Identity(x), encoded here since importing onnx would take a second."""
@@ -34,19 +36,12 @@ class OnnxRuntime:
         self._ort.set_default_logger_severity(4)
         self._session = functools.lru_cache(maxsize=2)(self._open)
         self.version: str = self._ort.__version__
-        if target == "ort-webgpu" and providers.allows_software_adapter():
-            self.version += ", software adapter allowed"
+        if target == "ort-webgpu" and providers.uses_software_adapter():
+            self.version += ", on a software adapter"
         # Shows that the provider starts, and keeps WebGPU from setting up its device for each job.
-        self._first = self._open(_identity_model())
+        self._first = self._open(_identity_model(), True, None, True)
 
-    def _open(
-        self,
-        model: str | bytes,
-        optimise: bool = True,
-        library: str | None = None,
-        cpu_fallback: bool = True,
-        trace: str = "",
-    ) -> Any:
+    def _options(self, optimise: bool, library: str | None, cpu_fallback: bool) -> Any:
         options = self._ort.SessionOptions()
         options.log_severity_level = 4
         if not optimise:
@@ -55,20 +50,35 @@ class OnnxRuntime:
             options.register_custom_ops_library(library)
         if not cpu_fallback:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        options.enable_profiling, options.profile_file_prefix = bool(trace), trace
-        return providers.open_session(model, self._target, options)
+        return options
+
+    def _open(self, model: str | bytes, *settings: Any) -> Any:
+        return providers.open_session(model, self._target, self._options(*settings))
 
     def run(self, job: Job) -> Answer:
-        settings = (job.model, job.optimise, job.library, job.cpu_fallback)
+        settings = (job.optimise, job.library, job.cpu_fallback)
         if not job.placement:
-            return Answer(self._session(*settings).run(None, job.feeds))
+            return Answer(self._session(job.model, *settings).run(None, job.feeds))
         with tempfile.TemporaryDirectory() as folder:
-            session = self._open(*settings, trace=f"{folder}/profile")
-            outputs = session.run(None, job.feeds)
-            steps = profile.finish(session)[-1]
+            options = self._options(*settings)
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            if job.placed_graph:
+                options.optimized_model_filepath = job.placed_graph
+                options.add_session_config_entry(_WEIGHTS_OF_THE_PLACED_GRAPH, "placed.data")
+            opener = _as_users_do if job.as_users_do else providers.open_session
+            session = opener(job.model, self._target, options)
+            for _ in range(job.repeats):
+                outputs = session.run(None, job.feeds)
+            runs = profile.finish(session)
         cpu = providers.PROVIDERS["ort-cpu"]
-        off = [s.op_type for s in steps if s.provider == cpu and self._target != "ort-cpu"]
-        return Answer(outputs, on_cpu=tuple(off))
+        off = [s.op_type for s in runs[-1] if s.provider == cpu and self._target != "ort-cpu"]
+        return Answer(outputs, on_cpu=tuple(off), runs=runs)
+
+
+def _as_users_do(model: Any, target: str, options: Any) -> Any:
+    from onnxpad._runtime.session import session  # noqa: PLC0415
+
+    return session(model, target=target, options=options)
 
 
 class OpenVino:

@@ -5,6 +5,10 @@ from __future__ import annotations
 import importlib
 from pathlib import Path
 
+import onnx
+
+from onnxpad._graph import protos
+from onnxpad._op import CUSTOM_DOMAIN
 from onnxpad._report import OnnxPadError
 
 _NAMES = ("libonnxpad.so", "libonnxpad.dylib", "onnxpad.dll")
@@ -22,3 +26,8 @@ def library_path() -> Path:
         "Install one (g++, clang or MSVC), then reinstall onnxpad with `pip install "
         "--force-reinstall --no-deps --no-cache-dir`."
     )
+
+
+def library_for(model: onnx.ModelProto) -> str | None:
+    needed = any(node.domain == CUSTOM_DOMAIN for node in protos.nodes(model))
+    return str(library_path()) if needed else None

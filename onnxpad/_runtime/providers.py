@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 from typing import Any
 
 from onnxpad._report import OnnxPadError, brief
@@ -23,19 +22,24 @@ _PACKAGES = {
 }
 
 
-def onnxruntime(target: str = "ort-cpu") -> Any:
+def require_provider(target: str) -> None:
     if target not in PROVIDERS:
         raise OnnxPadError(
             f"onnxpad opens sessions on {', '.join(PROVIDERS)}, and not on {target}."
         )
+
+
+def onnxruntime(target: str) -> Any:
     try:
         return importlib.import_module("onnxruntime")
     except ImportError:
         raise _missing(target, "onnxruntime is not installed") from None
 
 
-def allows_software_adapter() -> bool:
-    return os.environ.get(SOFTWARE_ADAPTER) == "1"
+def uses_software_adapter() -> bool:
+    """The plugin offers one only if asked to, and lists it as a CPU."""
+    device = _webgpu_device(onnxruntime("ort-webgpu"))
+    return device is not None and device.device.type.name == "CPU"
 
 
 def open_session(model: str | bytes, target: str, options: Any) -> Any:

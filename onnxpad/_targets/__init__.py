@@ -9,22 +9,30 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
-from onnxpad._op import Op, Trait
+from onnxpad._op import CUSTOM_PAD, Op, Trait
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._targets import (
     opencv,
     openvino,
+    ort_coreml,
     ort_cpu,
     ort_cuda,
+    ort_directml,
+    ort_nnapi,
+    ort_qnn,
     ort_web,
     ort_webgpu,
     portable,
     standard,
+    tensorrt,
     tract,
 )
 from onnxpad._targets.limit import Applies, Effect, Limit, Runtime
 
-_MODULES = (ort_cpu, ort_cuda, ort_webgpu, ort_web, openvino, tract, opencv, portable)
+_MODULES = (
+    *(ort_cpu, ort_cuda, ort_webgpu, ort_web, openvino, tract, opencv),
+    *(tensorrt, ort_coreml, ort_directml, ort_qnn, ort_nnapi, portable),
+)
 RUNTIMES: dict[str, Runtime] = {module.RUNTIME.name: module.RUNTIME for module in _MODULES}
 DEFAULT = ort_cpu.RUNTIME.name
 
@@ -80,6 +88,8 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
         answers = ((limit, limit.when(op)) for limit in limits if target.suffers(limit))
         return [Objection(target, limit, op, a is Applies.YES) for limit, a in answers if a]
 
+    if op.type == CUSTOM_PAD:
+        return () if target.runtime.loads_custom_op else tuple(among([standard.NO_CUSTOM_OP]))
     found = among((*standard.LIMITS, *target.runtime.limits))
     # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
     if Trait.CONSTANT_DATA in op.traits or any(

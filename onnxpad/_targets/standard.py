@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx
 
-from onnxpad._op import Op, Trait
+from onnxpad._op import CUSTOM_PAD, Op, Trait
 from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import Effect, Limit, When
@@ -43,4 +43,12 @@ LIMITS = (
         "The model's opset does not allow this element type, or this spelling of Pad.",
         None,
     ),
+)
+
+NO_CUSTOM_OP = Limit(
+    "unsupported-op",
+    c.op_is(CUSTOM_PAD),
+    Effect.REFUSED,
+    "onnxpad's custom op runs only on onnxruntime's CPU and CUDA providers.",
+    None,
 )

@@ -6,11 +6,11 @@ from onnxpad._forms.choice import objections_to
 from onnxpad._passes.log import Log
 from onnxpad._report import OnnxPadError, Verification, printable
 from onnxpad._runtime.job import Job
+from onnxpad._runtime.library import library_for
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import Target
 from onnxpad._verify.reference import identical
 from onnxpad._verify.rewrites import trials
-from onnxpad._verify.whole_model import library_for
 
 
 def installed_as(worker: Worker) -> Target:

@@ -13,13 +13,12 @@ import numpy as np
 import onnx
 
 from onnxpad._graph import protos
-from onnxpad._graph.save import laid_out_bytes, lay_out
+from onnxpad._graph.save import stage
 from onnxpad._graph.weights import Weights
-from onnxpad._op import CUSTOM_DOMAIN
 from onnxpad._padding import Array
 from onnxpad._report import OnnxPadError, Status, Verification, printable
 from onnxpad._runtime.job import Answer, Job
-from onnxpad._runtime.library import library_path
+from onnxpad._runtime.library import library_for
 from onnxpad._runtime.worker import Worker
 from onnxpad._verify.inputs import Inputs
 from onnxpad._verify.reference import identical
@@ -52,9 +51,9 @@ def compare(comparison: Comparison, worker: Worker) -> Verification:
         if comparison.weights.total_bytes > MOST_WEIGHT_BYTES and not comparison.inputs.given:
             raise OnnxPadError("its weights, over 2 GB, are loaded only if --input or --shape asks")
         with tempfile.TemporaryDirectory(prefix="onnxpad-") as folder:
-            before, after = (
-                _runner(model, path, worker) for model, path in _stage(comparison, Path(folder))
-            )
+            models = (comparison.before, comparison.after)
+            paths = stage(models, comparison.weights, Path(folder))
+            before, after = (_runner(*pair, worker) for pair in zip(models, paths, strict=True))
             status, detail = _compare_runs(comparison, before, after)
             worker.close()  # Windows cannot remove a file that the runtime has mapped
     except OSError as error:
@@ -62,24 +61,6 @@ def compare(comparison: Comparison, worker: Worker) -> Verification:
     except OnnxPadError as error:
         status, detail = "not compared", str(error).rstrip(".")
     return Verification("model", f"{worker.target} {worker.version}", status, detail)
-
-
-def library_for(model: onnx.ModelProto) -> str | None:
-    needed = any(entry.domain == CUSTOM_DOMAIN for entry in model.opset_import)
-    return str(library_path()) if needed else None
-
-
-def _stage(comparison: Comparison, folder: Path) -> list[tuple[onnx.ModelProto, Path]]:
-    """Both models on disk, sharing one file of weights."""
-    models = (comparison.before, comparison.after)
-    parked = {id(d): d for model in models for _, d in comparison.weights.stubs(model)}.values()
-    places = lay_out(parked, folder / "weights")
-    with (folder / "weights").open("wb") as file:
-        file.writelines(laid_out_bytes(parked, places))
-    paths = (folder / "before.onnx", folder / "after.onnx")
-    for model, path in zip(models, paths, strict=True):
-        path.write_bytes(comparison.weights.restore(model, places).SerializeToString())
-    return list(zip(models, paths, strict=True))
 
 
 _Run = Callable[[dict[str, Array]], Answer]

@@ -1,0 +1,57 @@
+"""What `run` and `targets --probe` saw, as text."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxpad._cli.render import count, findings, grid, say
+
+if TYPE_CHECKING:
+    from onnxpad._probe import Probe
+    from onnxpad._run import RunReport
+
+
+def run_report(report: RunReport, model: Path) -> None:
+    findings(report.findings, model)
+    for kind, tensors in (("Input", report.inputs), ("Output", report.outputs)):
+        for tensor in tensors:
+            say(f"{kind:<7}{tensor.name}: {tensor.dtype} {tensor.shape}")
+    if report.error is not None:
+        say((f"The model fails on {report.target} {report.version}: ", "bold red"), report.error)
+        return
+    alike = defaultdict(list)
+    for pad in report.pads:
+        places = "; ".join(f"{name} ({', '.join(ops)})" for name, ops in pad.providers.items())
+        alike[places or "nowhere: fused, folded or not reached", pad.copies].append(pad.node)
+    if alike:
+        say()
+        grid(
+            ("pad", "ran on", "copies between devices"),
+            (
+                (first + (f" and {len(rest)} more" if rest else ""), *key)
+                for key, (first, *rest) in alike.items()
+            ),
+        )
+    say()
+    if report.padding_share is not None:
+        say(f"Padding, with its copies, takes {report.padding_share:.1%} of the nodes' time.")
+    if report.output is not None:
+        say(f"Wrote {report.output}.")
+    verdict = f"Ran on {report.target} {report.version}."
+    say((verdict, "bold green"), f" {count(len(report.pads), 'pad')}.")
+
+
+def probes(found: Sequence[Probe]) -> None:
+    for probe in found:
+        if probe.version is None:
+            say((probe.target, "bold"), f"  not probed: {probe.reason}")
+            continue
+        wrong = [row for row in probe.limits if not row.agrees]
+        tally = f"{len(probe.limits) - len(wrong)} of {len(probe.limits)} rows agree"
+        say((probe.target, "bold"), f" {probe.version}  ", (tally, "red" if wrong else "green"))
+        if wrong:
+            rows = ((row.code, row.expected, row.observed, row.cause) for row in wrong)
+            grid(("code", "the table says", "this machine", "row"), rows)

@@ -1,0 +1,23 @@
+"""What is common to onnxruntime's providers that take some nodes and leave the rest to the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxpad._targets import conditions as c
+from onnxpad._targets import ort_cpu
+from onnxpad._targets.limit import Effect, Limit, Read, Runtime, When
+
+SLICE, SLICE_OR_CONCAT = c.op_is("Slice"), c.op_is("Slice", "Concat")
+OTHER_OPS = c.MOVES_DATA & ~c.PAD & ~SLICE_OR_CONCAT
+
+
+def declined(source: Read, when: When, cause: str, fixed_in: str | None = None) -> Limit:
+    return Limit(
+        "leaves-accelerator", when, Effect.LEAVES_ACCELERATOR, cause, source, None, fixed_in
+    )
+
+
+def provider(name: str, title: str, limits: Iterable[Limit], newest: str) -> Runtime:
+    rows = (*ort_cpu.OPTIMISER, *limits)
+    return Runtime(name, title, "source", rows, "1.20", newest, fallback=ort_cpu.KERNELS)

@@ -1,0 +1,29 @@
+"""onnxruntime's DirectML provider, from its source. Never run."""
+
+from onnxpad._padding import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets.delegating import declined, provider
+from onnxpad._targets.limit import Effect, Limit, Read
+
+_SOURCE = Read("onnxruntime/core/providers/dml: DmlOperatorPadding.cpp, OperatorRegistration.cpp")
+_ON_GPU = c.PAD & ~c.opset_from(23)
+
+_LIMITS = (
+    Limit(
+        "unsupported-mode",
+        _ON_GPU & c.mode_is(Mode.WRAP),
+        Effect.REFUSED,
+        "DirectML has no wrap mode in some builds.",
+        _SOURCE,
+    ),
+    Limit(
+        "negative-amounts",
+        _ON_GPU & c.NEGATIVE,
+        Effect.WRONG_VALUES,
+        "DirectML gets negative amounts wrong.",
+        _SOURCE,
+    ),
+    declined(_SOURCE, c.PAD & ~_ON_GPU, "DirectML has no Pad for opset 23 and later."),
+)
+
+RUNTIME = provider("ort-directml", "onnxruntime, DirectML provider", _LIMITS, "1.24")

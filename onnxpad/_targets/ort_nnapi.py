@@ -1,0 +1,42 @@
+"""onnxruntime's NNAPI provider, from its source. Never run."""
+
+from onnxpad._op import Trait
+from onnxpad._padding import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets.delegating import OTHER_OPS, declined, provider
+from onnxpad._targets.limit import Effect, Limit, Read
+
+_SOURCE = Read("onnxruntime/core/providers/nnapi/nnapi_builtin/builders/impl")
+
+_LIMITS = (
+    declined(
+        _SOURCE,
+        c.mode_is(Mode.EDGE, Mode.REFLECT, Mode.WRAP),
+        "NNAPI pads only with a constant.",
+    ),
+    declined(
+        _SOURCE,
+        c.NEGATIVE
+        | c.RUN_TIME_AMOUNTS
+        | c.RUN_TIME_FILL
+        | c.has(Trait.COMPUTED)
+        | (c.PAD & ~c.opset_from(11)),
+        "NNAPI needs constant fills, bounds and amounts, none negative, from opset 11 on.",
+    ),
+    declined(
+        _SOURCE,
+        c.MOVES_DATA
+        & (c.dtype_outside("float32") | c.rank_above(4) | c.SCALAR | c.EMPTY | c.DYNAMIC_SHAPE),
+        "NNAPI takes static float32 tensors of rank 1 to 4 that are not empty.",
+    ),
+    declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on NNAPI."),
+    Limit(
+        "axes-mishandled",
+        c.mode_is(Mode.CONSTANT) & c.has(Trait.AXES),
+        Effect.WRONG_VALUES,
+        "The NNAPI provider ignores `axes`.",
+        _SOURCE,
+    ),
+)
+
+RUNTIME = provider("ort-nnapi", "onnxruntime, NNAPI provider", _LIMITS, "1.24")
