@@ -87,14 +87,16 @@ def _row(limit: Limit, case: Measured, worker: Worker) -> Row:
         if (found.limit.effect is Effect.LEAVES_ACCELERATOR) == on_placement
     ]
     expected = [limit.effect.value] if release.suffers(limit) else others or [_RIGHT]
-    observed = _observe(case, {op.type for op in ops if on_placement}, worker)
+    # Values of its own, or stray memory might hold the right answer from the row before.
+    rng = np.random.default_rng(list(limit.cause.encode()))
+    observed = _observe(case, {op.type for op in ops if on_placement}, worker, rng)
     agrees = any(observed == effect or {observed, effect} <= _ALIKE for effect in expected)
     return Row(limit.code, limit.cause, expected[0], observed, agrees)
 
 
-def _observe(case: Measured, watched: set[str], worker: Worker) -> str:
+def _observe(case: Measured, watched: set[str], worker: Worker, rng: np.random.Generator) -> str:
     model = onnx.parser.parse_model(case.case)
-    feeds = {value.name: _feed(value, case.length) for value in model.graph.input}
+    feeds = {value.name: _feed(value, case.length, rng) for value in model.graph.input}
     answer = worker.run(Job(model.SerializeToString(), feeds, placement=bool(watched)))
     if answer.failure:
         return (Effect.CRASH if answer.crashed else Effect.REFUSED).value
@@ -105,12 +107,9 @@ def _observe(case: Measured, watched: set[str], worker: Worker) -> str:
     return Effect.LEAVES_ACCELERATOR.value if watched & {*answer.on_cpu} else _RIGHT
 
 
-def _feed(value: onnx.ValueInfoProto, length: int) -> Array:
+def _feed(value: onnx.ValueInfoProto, length: int, rng: np.random.Generator) -> Array:
     tensor = value.type.tensor_type
-    shape = tuple(
-        dim.dim_value if dim.HasField("dim_value") else length for dim in tensor.shape.dim
-    )
+    shape = tuple(d.dim_value if d.HasField("dim_value") else length for d in tensor.shape.dim)
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    if dtype == np.int64:  # amounts
-        return np.ones(shape, dtype)
-    return noise(shape, dtype, np.random.default_rng(len(shape)))
+    is_amounts = dtype == np.int64
+    return np.ones(shape, dtype) if is_amounts else noise(shape, dtype, rng)

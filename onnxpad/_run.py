@@ -93,9 +93,8 @@ def run(
             raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
         placed = None if name == DEFAULT else f"{folder}/placed.onnx"
         job = Job(str(path), {}, placement=True, as_users_do=True, placed_graph=placed)
-        feeds, answer = _first_that_runs(
-            replace(job, repeats=1 + timed * _TIMED_RUNS), inputs, worker
-        )
+        job = replace(job, repeats=1 + _TIMED_RUNS) if timed else job
+        feeds, answer = _first_that_runs(job, inputs, worker)
         report = RunReport(name, worker.version, tuple(known), _described(feeds))
         if answer.failure:
             failure = re.sub(rf"{_TAG.pattern}\w*", lambda m: labels[int(m[1])], answer.failure)
@@ -103,15 +102,14 @@ def run(
         copies = _copies(onnx.load(placed, load_external_data=False)) if placed else {}
     names = (value.name for value in source.skeleton.graph.output)
     arrays = dict(itertools.chain(*map(_as_arrays, names, answer.outputs)))
+    shares = [_share(steps, copies) for steps in answer.runs[1:]]  # the first run warms up
     if output is not None:
         write_atomically(output, _npz(arrays))
     return replace(
         report,
         outputs=_described(arrays),
         pads=_pad_runs(labels, answer.runs[-1], copies),
-        padding_share=statistics.median(_share(r, copies) for r in answer.runs[1:])
-        if timed
-        else None,
+        padding_share=statistics.median(shares) if shares else None,
         output=output and os.fspath(output),
     )
 

@@ -39,7 +39,7 @@ def test_every_row_has_a_case_that_meets_its_condition(table):
 def test_a_wrong_row_shows_in_either_direction(runtime, monkeypatch):
     table = RUNTIMES["ort-cpu"]
     [real] = [limit for limit in table.limits if limit.code == "unsupported-rank"]
-    invented = Limit("x", real.when, Effect.REFUSED, "", pad_case("edge", "float[4]", "1,1"))
+    invented = Limit("x", ~real.when, Effect.REFUSED, "", pad_case("edge", "float[4]", "1,1"))
     limits = (invented, replace(real, fixed_in="1.0"))
     monkeypatch.setitem(RUNTIMES, "ort-cpu", replace(table, limits=limits))
     monkeypatch.setattr("onnxpad._forms.choice.objections", _targets.objections.__wrapped__)

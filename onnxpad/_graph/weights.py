@@ -99,9 +99,7 @@ class Weights:
     def embed(self, skeleton: onnx.ModelProto) -> bytes:
         """The model, serialised with all its weights inside."""
         if skeleton.ByteSize() + self.total_bytes > PROTOBUF_BYTES:
-            raise OnnxPadError(
-                "A model over 2 GB opens only from a file. Save it and give its path."
-            )
+            raise OnnxPadError("A model over 2 GB opens only from a file. Give its path.")
         model = protos.copy(skeleton)
         for tensor, data in self.stubs(model):
             _inline(tensor, b"".join(chunks(data)))

@@ -74,10 +74,13 @@ class Browser:
             f"{ORIGIN}/ort*",
             lambda route: route.fulfill(path=package / "dist" / route.request.url.split("/")[-1]),
         )
-        page.goto(f"{ORIGIN}/")
-        page.add_script_tag(url="/ort.min.js")
+        self._load()
         if not page.evaluate("async () => Boolean(await navigator.gpu?.requestAdapter())"):
             raise OnnxPadError("Chromium has no WebGPU adapter.")
+
+    def _load(self) -> None:
+        self._page.goto(f"{ORIGIN}/")
+        self._page.add_script_tag(url="/ort.min.js")
 
     def run(self, job: Job) -> Answer:
         model = job.model if isinstance(job.model, bytes) else Path(job.model).read_bytes()
@@ -87,9 +90,14 @@ class Browser:
         ]
         self._log.clear()
         request = {"model": model.hex(), "feeds": feeds, "verbose": job.placement}
+        try:
+            results = self._page.evaluate(_RUN, request)
+        except Exception:
+            self._load()  # after a kernel throws, onnxruntime-web runs no other
+            raise
         outputs = [
             np.frombuffer(bytes.fromhex(output["data"]), output["type"]).reshape(output["dims"])
-            for output in self._page.evaluate(_RUN, request)
+            for output in results
         ]
         missing = re.findall(
             r"kernel not found in registries for Op type: (\w+)", "\n".join(self._log)

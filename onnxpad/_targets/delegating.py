@@ -13,9 +13,8 @@ OTHER_OPS = c.MOVES_DATA & ~c.PAD & ~SLICE_OR_CONCAT
 
 
 def declined(source: Read, when: When, cause: str, fixed_in: str | None = None) -> Limit:
-    return Limit(
-        "leaves-accelerator", when, Effect.LEAVES_ACCELERATOR, cause, source, None, fixed_in
-    )
+    effect = Effect.LEAVES_ACCELERATOR
+    return Limit("leaves-accelerator", when, effect, cause, source, fixed_in=fixed_in)
 
 
 def provider(name: str, title: str, limits: Iterable[Limit], newest: str) -> Runtime:

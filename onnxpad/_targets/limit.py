@@ -112,8 +112,10 @@ def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
 RUN_TIME_FILL_CASE = case(
     "(int32[4] x, int32 c) => (int32[?] y) <int64[2] p = {1,1}> { y = Pad (x, p, c) }"
 )
-EMPTY_SLICE_CASE = case(
-    "(float[n] x) => (float[?] y) <int64[1] b = {1}, int64[1] e = {-1}>"
-    "{ t = Slice (x, b, e) y = Concat <axis = 0> (x, t) }",
+EMPTY_FLIP_CASE = case(
+    "(float[n] x) => (float[?] y)"
+    "<int64[1] one = {1}, int64[1] last = {-1}, int64[1] far = {-9}, int64[1] axis = {0}>"
+    "{ t = Slice (x, one, last) u = Slice (t, last, far, axis, last)"
+    "  y = Concat <axis = 0> (x, u) }",
     length=1,
 )

@@ -4,7 +4,7 @@ from onnxpad._op import Trait
 from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import (
-    EMPTY_SLICE_CASE,
+    EMPTY_FLIP_CASE,
     Effect,
     Limit,
     Measured,
@@ -62,8 +62,8 @@ _LIMITS = (
         "empty-slice",
         c.SLICES_NOTHING,
         Effect.REFUSED,
-        "OpenCV refuses a Slice that ends before it starts.",
-        EMPTY_SLICE_CASE,
+        "OpenCV refuses to flip an empty Slice, as reflecting a very short axis needs.",
+        EMPTY_FLIP_CASE,
     ),
     _version_4(
         "unsupported-mode",

@@ -14,6 +14,15 @@ def _zeros_then(node: str, inputs: str = "float[1,1,4,4] x") -> Measured:
     )
 
 
+UNEVEN_AVERAGE = Limit(
+    "miscompiled-fusion",
+    c.FUSABLE_ZEROS & c.has(Trait.FEEDS_UNEVEN_AVERAGE),
+    Effect.WRONG_VALUES,
+    "onnxruntime folds a zero Pad into the AveragePool after it, and changes its windows.",
+    _zeros_then("AveragePool <kernel_shape = [2,2], strides = [5,5], ceil_mode = 1> (t)"),
+    fixed_in="1.32",
+)
+
 OPTIMISER = (
     Limit(
         "miscompiled-fusion",
@@ -23,14 +32,7 @@ OPTIMISER = (
         _zeros_then("MaxPool <kernel_shape = [2,2]> (t)"),
         fixed_in="1.32",
     ),
-    Limit(
-        "miscompiled-fusion",
-        c.FUSABLE_ZEROS & c.has(Trait.FEEDS_UNEVEN_AVERAGE),
-        Effect.WRONG_VALUES,
-        "onnxruntime folds a zero Pad into the AveragePool after it, and changes its windows.",
-        _zeros_then("AveragePool <kernel_shape = [2,2], strides = [5,5], ceil_mode = 1> (t)"),
-        fixed_in="1.32",
-    ),
+    UNEVEN_AVERAGE,
     Limit(
         "fusion-fails-to-load",
         c.FUSABLE_ZEROS & c.has(Trait.COVERS_POOL_KERNEL),
@@ -54,7 +56,7 @@ OPTIMISER = (
         "onnxruntime moves a Transpose through a Pad without regard to its `axes`.",
         case(
             "(float[1,2,3,4] x) => (float[?,?,?,?] y)"
-            "<int64[8] p = {1,0,0,0,0,2,0,0}, int64[4] a = {3,2,1,0}>"
+            "<int64[8] p = {3,2,1,0,0,1,2,3}, int64[4] a = {3,2,1,0}>"
             '{ u = Transpose <perm = [0,2,3,1]> (x) t = Pad (u, p, "", a)'
             "  y = Transpose <perm = [0,3,1,2]> (t) }"
         ),

@@ -5,7 +5,6 @@ from onnxpad._padding import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import (
-    EMPTY_SLICE_CASE,
     Effect,
     Limit,
     Runtime,
@@ -17,6 +16,9 @@ from onnxpad._targets.limit import (
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
 _PAD_ON_GPU = c.PAD & c.dtype_in(*_FLOATS) & ~c.opset_from(23)
+
+# That fault needs ceil_mode, which this AveragePool refuses with or without a Pad.
+_OPTIMISER = [limit for limit in ort_cpu.OPTIMISER if limit is not ort_cpu.UNEVEN_AVERAGE]
 
 _LIMITS = (
     Limit(
@@ -59,7 +61,11 @@ _LIMITS = (
         c.SLICES_NOTHING & c.dtype_in(*_WORDS),
         Effect.REFUSED,
         "onnxruntime-web refuses a Slice that ends before it starts.",
-        EMPTY_SLICE_CASE,
+        case(
+            "(float[n] x) => (float[?] y) <int64[1] b = {1}, int64[1] e = {-1}>"
+            "{ t = Slice (x, b, e) y = Concat <axis = 0> (x, t) }",
+            length=1,
+        ),
     ),
     Limit(
         "long-concat",
@@ -89,7 +95,7 @@ RUNTIME = Runtime(
     "ort-web",
     "onnxruntime-web, default import, on WebGPU",
     "measured",
-    (*ort_cpu.OPTIMISER, *_LIMITS),
+    (*_OPTIMISER, *_LIMITS),
     oldest="1.22",
     newest="1.31",
     fallback=ort_cpu.KERNELS,

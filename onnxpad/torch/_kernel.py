@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnxpad._padding import Mode, why_invalid
 
@@ -122,5 +123,8 @@ def _indices(mode: Mode, size: int, begin: int, end: int, device: torch.device) 
 
 def _at_least(number: Any, least: int) -> Any:
     """torch.jit.trace holds sizes in tensors."""
-    is_tensor = isinstance(number, torch.Tensor)
-    return number.clamp(min=least) if is_tensor else torch.sym_max(number, least)
+    if isinstance(number, torch.Tensor):
+        return number.clamp(min=least)
+    if statically_known_true(number <= least):
+        return least
+    return number if statically_known_true(number >= least) else torch.sym_max(number, least)
