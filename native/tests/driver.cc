@@ -1,0 +1,73 @@
+// Pads without onnxruntime, in buffers of the exact size, so that a sanitiser sees any stray byte.
+//
+// Reads cases from standard input: four int64 (mode, element bytes, rank, number of amounts), the
+// shape, the amounts, the fill and the data. For each it writes the output's size and bytes, or
+// -1 if the case is refused. It aborts unless every path gives those same bytes.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+
+#include "plan.h"
+
+using namespace onnxpad;
+using Bytes = std::vector<uint8_t>;
+
+template <class T>
+std::vector<T> read(size_t count) {
+  std::vector<T> values(count);
+  if (count && std::fread(values.data(), sizeof(T), count, stdin) != count) std::exit(0);
+  return values;
+}
+
+// What each thread of the CUDA kernel does.
+template <class Index>
+Bytes as_on_a_gpu(const Geometry& geometry, const Bytes& x, const Bytes& fill) {
+  const std::vector<Axis> axes = geometry.axes_with_the_unit();
+  Bytes y(geometry.output_elements * fill.size());
+  for (Index o = 0; o < static_cast<Index>(geometry.output_elements); ++o) {
+    const int64_t i = source_offset(geometry.mode, axes.data(), static_cast<int>(axes.size()), o);
+    std::memcpy(&y[o * fill.size()], i == kFill ? fill.data() : &x[i * fill.size()], fill.size());
+  }
+  return y;
+}
+
+Bytes by_every_path(const Geometry& geometry, const Bytes& x, const Bytes& fill) {
+  const Bytes wanted = as_on_a_gpu<uint32_t>(geometry, x, fill);
+  if (as_on_a_gpu<uint64_t>(geometry, x, fill) != wanted) std::abort();
+  for (int isa = 0; isa <= static_cast<int>(best_isa()); ++isa) {
+    const Plan plan(geometry, static_cast<Isa>(isa));
+    for (int64_t parts : {1, 3}) {
+      Bytes y(wanted.size(), 0xa5);
+      // Backwards, so that a part which spills into the next one spoils it.
+      for (int64_t p = parts; p-- > 0;) plan.write(x.data(), y.data(), fill.data(), p, parts);
+      if (y != wanted) {
+        std::fprintf(stderr, "instruction set %d differs\n", isa);
+        std::abort();
+      }
+    }
+  }
+  return wanted;
+}
+
+int main() {
+  for (;;) {
+    const auto head = read<int64_t>(4), shape = read<int64_t>(head[2]);
+    const auto amounts = read<int64_t>(head[3]);
+    size_t bytes = head[1];
+    for (int64_t size : shape) bytes *= size;
+    const Bytes fill = read<uint8_t>(head[1]), x = read<uint8_t>(bytes);
+    Bytes y;
+    int64_t size = -1;
+    try {
+      const Geometry geometry(static_cast<Mode>(head[0]), shape, amounts,
+                              static_cast<int>(head[1]));
+      y = by_every_path(geometry, x, fill);
+      size = static_cast<int64_t>(y.size());
+    } catch (const std::invalid_argument&) {
+    }
+    std::fwrite(&size, sizeof size, 1, stdout);
+    if (size > 0) std::fwrite(y.data(), 1, y.size(), stdout);
+    std::fflush(stdout);
+  }
+}
