@@ -11,6 +11,7 @@ from onnxpad import _targets
 from onnxpad._graph.load import ModelLike, load
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
+from onnxpad._runtime.blocked import open_blocked
 from onnxpad._runtime.library import library_for
 
 _REGISTERED = "onnxpad.library"
@@ -18,6 +19,8 @@ _REGISTERED = "onnxpad.library"
 
 def session(model: ModelLike, *, target: str = "ort-cpu", options: Any = None) -> Any:
     """Open an `onnxruntime.InferenceSession` on the target's provider, and on no other.
+
+    On the CPU, pads between convolutions run in onnxruntime's blocked layout where they can.
 
     Args:
         model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`.
@@ -38,6 +41,8 @@ def session(model: ModelLike, *, target: str = "ort-cpu", options: Any = None) -
         _register(library, options)
         if name == "ort-cuda" and not hasattr(ctypes.CDLL(library), "OnnxpadCudaPad"):
             warnings.warn("The library has no CUDA kernel: its pads run on the CPU.", stacklevel=2)
+    if name == _targets.DEFAULT and (opened := open_blocked(source, options)) is not None:
+        return opened
     content = os.fspath(source.path) if source.path else source.weights.embed(source.skeleton)
     opened = providers.open_session(content, name, options)
     if name == "ort-webgpu" and providers.uses_software_adapter():
