@@ -65,3 +65,12 @@ def environment_of(runtime):
 @pytest.fixture
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def library(runtime):
+    runtime("ort-cpu")
+    try:
+        return str(onnxpad.library_path())
+    except onnxpad.OnnxPadError as error:
+        return runtimes.missing(str(error))

@@ -166,6 +166,24 @@ def test_the_module_is_left_as_it_was():
     assert module[0].num_batches_tracked == 0
 
 
+def test_a_module_that_changes_its_settings_on_a_small_input_is_put_back():
+    class Windowed(torch.nn.Module):
+        window = 4
+
+        def forward(self, x):
+            if x.shape[-1] < 8:
+                self.window = 0
+            return F.pad(x, (0, self.window))
+
+    _, report = export(module := Windowed().eval(), torch.randn(2, 9), dynamic=[1])
+    assert (codes(report, "error"), module.window) == (["frozen-padding"], 4)
+
+
+def test_a_dynamic_axis_that_could_not_be_varied_is_not_called_verified():
+    _, report = export(lambda x: x.reshape(2, 4, 2), torch.randn(2, 8), False, dynamic=[1])
+    assert compared(report) == "not compared"
+
+
 def test_external_data_lies_beside_the_file_and_nothing_else_does(tmp_path):
     conv = torch.nn.Conv2d(16, 16, 3, padding=1, padding_mode="circular").eval()
     export(conv, torch.randn(1, 16, 4, 4), f=tmp_path / "m.onnx")

@@ -69,6 +69,9 @@ def compare(
         return Verification("module", runtime, "not compared", reason), found
     if found and found[0].severity == "error":
         return Verification("module", runtime, "failed", found[0].cause.rstrip(".")), found
+    if axes.example and not matched:
+        detail = "equal at the example, but the module took none of the other sizes tried"
+        return Verification("module", runtime, "not compared", detail), found
     detail = f"equal within rounding at the example and at {matched} other sizes"
     return Verification("module", runtime, "verified", detail), found
 

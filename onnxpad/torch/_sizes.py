@@ -48,6 +48,7 @@ class Axes:
     def trials(self) -> Iterator[Sizes]:
         """Sizes that break a condition; then a larger odd and even one, a multiple, a smaller."""
         found = [sizes for c in self.conditions for sizes in self._nearest_breaking(c)]
+        found.sort(key=lambda sizes: sum(abs(n - self.example[s]) for s, n in sizes.items()))
         for symbol, n in self.example.items():
             found += (
                 {**self.example, symbol: m} for m in (n + 1, n + 2, n + 8 - n % 8, n // 2 | 1)

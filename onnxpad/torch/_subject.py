@@ -54,6 +54,8 @@ class Subject:
         modules = (
             list(self._forward.modules()) if isinstance(self._forward, torch.nn.Module) else []
         )
+        # Some modules, such as Swin's layers, change their own settings on seeing a small input.
+        states = [dict(vars(module)) for module in modules]
         modes = [module.training for module in modules]
         buffers = [
             (module, name, buffer, buffer.clone())
@@ -65,8 +67,10 @@ class Subject:
                 module.training = False
             yield
         finally:
-            for module, mode in zip(modules, modes, strict=True):
-                module.training = mode
+            for module, state, mode in zip(modules, states, modes, strict=True):
+                vars(module).clear()
+                vars(module).update(state)
+                module.training = mode  # a scripted module keeps it elsewhere
             for module, name, buffer, values in buffers:
                 if buffer.shape == values.shape and not torch.equal(buffer, values):
                     buffer.copy_(values)

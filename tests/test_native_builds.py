@@ -1,0 +1,120 @@
+"""Other builds of the native code: with sanitisers, and with the CUDA kernel."""
+
+import ctypes
+import random
+import shutil
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+import runtimes
+from graphs import ROOT
+from native_cases import (
+    DTYPES,
+    HOSTILE,
+    Case,
+    assert_hostile_cases_are_refused,
+    expected,
+    random_case,
+    wrong_cases,
+)
+
+from onnxpad._padding import Mode
+from onnxpad._runtime.worker import Worker
+
+
+def build(folder, *settings, needs=()):
+    for program in ("cmake", "g++", *needs):
+        if not shutil.which(program):
+            runtimes.missing(f"{program} is not installed")
+    subprocess.run(["cmake", "-S", ROOT / "native", "-B", folder, *settings], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j2"], check=True)
+    return str(folder / "libonnxpad.so")
+
+
+def through_the_driver(driver, case):
+    head = [list(Mode).index(case.mode), case.x.itemsize, case.x.ndim, case.amounts.size]
+    numbers = np.array([*head, *case.x.shape, *case.amounts], np.int64)
+    driver.stdin.write(b"".join(array.tobytes() for array in (numbers, case.fill, case.x)))
+    driver.stdin.flush()
+    size = driver.stdout.read(8)
+    assert size, f"the driver died on {case.mode} {case.x.shape} {case.x.dtype} {case.amounts}"
+    [size] = struct.unpack("q", size)
+    return None if size < 0 else driver.stdout.read(size)
+
+
+def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
+    """Building the driver also checks our declarations against onnxruntime's real header."""
+    header = next(runtimes.FOLDER.glob("ort-headers/**/onnxruntime_c_api.h"), None)
+    if header is None:
+        runtimes.missing("onnxruntime's headers are not installed")
+    flags = "-O1 -Wall -Wextra -Werror -Wno-ignored-attributes"
+    flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
+    settings = [f"-DONNXPAD_ORT_HEADERS={header.parent}", "-DCMAKE_BUILD_TYPE=None"]
+    library = build(tmp_path, *settings, f"-DCMAKE_CXX_FLAGS={flags}")
+
+    rng, pipes = random.Random(1), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(tmp_path / "driver", **pipes) as driver:
+        for case in (random_case(rng, [*DTYPES, "complex128"]) for _ in range(1000)):
+            is_right = through_the_driver(driver, case) == expected(case).tobytes()
+            assert is_right, (case.mode, case.x.shape, case.x.dtype, case.amounts)
+        for mode, shape, amounts, _ in HOSTILE:
+            case = Case(mode, np.zeros(shape, "f4"), np.array(amounts, "i8"), np.zeros((), "f4"))
+            assert through_the_driver(driver, case) is None
+    assert driver.returncode == 0
+
+    runtime("ort-cpu")
+    paths = (["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
+    preload = " ".join(subprocess.check_output(line, text=True).strip() for line in paths)
+    with Worker("ort-cpu", {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}) as worker:
+        assert wrong_cases(worker, library, 60) == []
+        assert_hostile_cases_are_refused(worker, library)
+
+
+def build_for_cuda(folder, architecture):
+    settings = ["-DONNXPAD_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"]
+    return build(folder, *settings, needs=["nvcc"])
+
+
+def test_the_cuda_build_compiles_and_still_serves_the_cpu(runtime, tmp_path):
+    library = build_for_cuda(tmp_path, "80")
+    assert hasattr(ctypes.CDLL(library), "OnnxpadCudaPad")
+    for name in ("ort-cpu", "ort-cpu@1.20"):
+        runtime(name)
+        with runtimes.start(name) as worker:
+            assert wrong_cases(worker, library, 20) == []
+
+
+@pytest.fixture
+def cuda():
+    """NVIDIA's driver, with the first GPU made current."""
+    try:
+        driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    except OSError:
+        pytest.skip("there is no NVIDIA driver")
+    if driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
+        pytest.skip("there is no NVIDIA GPU")
+    assert driver.cuCtxSetCurrent(context) == 0
+    return driver
+
+
+def test_the_cuda_kernel_on_a_gpu(cuda, tmp_path):
+    pad = ctypes.CDLL(build_for_cuda(tmp_path, "native")).OnnxpadCudaPad
+    pad.restype = ctypes.c_char_p
+    x, y, rng = ctypes.c_void_p(), ctypes.c_void_p(), random.Random(2)
+    for pointer in (x, y):  # managed memory, which both sides can reach
+        assert cuda.cuMemAllocManaged(ctypes.byref(pointer), ctypes.c_size_t(1 << 23), 1) == 0
+    for case in (random_case(rng, [*DTYPES, "complex128"]) for _ in range(500)):
+        ctypes.memmove(x, case.x.tobytes(), case.x.nbytes)
+        shape, wanted = np.array(case.x.shape, np.int64), expected(case).tobytes()
+        sizes = (case.x.ndim, shape.ctypes, case.amounts.ctypes, case.x.itemsize)
+        assert pad(case.mode.encode(), *sizes, x, y, case.fill.ctypes) is None
+        assert cuda.cuCtxSynchronize() == 0
+        assert ctypes.string_at(y, len(wanted)) == wanted, (case.mode, shape, case.amounts)
+
+
+def test_the_op_on_the_cuda_provider(runtime, tmp_path):
+    worker = runtime("ort-cuda")
+    library = build_for_cuda(tmp_path, "native")
+    assert wrong_cases(worker, library, 200, cpu_fallback=False) == []
