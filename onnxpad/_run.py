@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from onnxpad._findings import findings
 from onnxpad._graph import protos
@@ -110,7 +111,7 @@ def run(
         outputs=_described(arrays),
         pads=_pad_runs(labels, answer.runs[-1], copies),
         padding_share=statistics.median(shares) if shares else None,
-        output=output and os.fspath(output),
+        output=os.fspath(output) if output else None,
     )
 
 
@@ -125,7 +126,7 @@ def _start(target: str) -> Worker:
 def _tag_pads(found: Survey) -> list[str]:
     """Name the nodes of each pad after its index in the list of labels that is returned."""
     groups = [data_nodes(site.nodes, site.output) for site in found.sites]
-    by_label = defaultdict(list)
+    by_label: dict[tuple[object, str], list[ir.Node]] = defaultdict(list)
     for nodes in (*groups, *found.others, *([node] for node in found.unreadable)):
         by_label[nodes[-1].graph, pad_label(nodes[-1])] += nodes
     editor = Editor(found.facts)

@@ -26,7 +26,9 @@ def conv_net(middle, channels=32, sizes="n,32,h,w", outputs="", opset=19):
     model = parse(
         f"""(float[{sizes.replace("32", str(channels))}] x) => (float[?,?,?,?] y {outputs}) {{
             p = Constant <value = int64[8] {{0,0,1,2,0,0,2,1}}> ()
-            t = Conv (x, w) a = Relu (t) {middle} y = Conv (b, w)
+            t = Conv <dilations = [1,1], strides = [1,1], pads = [0,0,0,0]> (x, w) a = Relu (t)
+            {middle}
+            y = Conv <dilations = [1,1], strides = [1,1], pads = [0,0,0,0]> (b, w)
         }}""",
         opset,
     )
@@ -182,8 +184,10 @@ def test_run_shows_a_pad_on_the_cpu_before_the_fix_and_on_webgpu_after(
     environment_of, dtype, opset
 ):
     model = parse(
-        f"""({dtype}[2,5] x) => ({dtype}[?,?] y) <int64[4] p = {{0,2,0,1}}, int64[2] i = {{1,0}}> {{
-            a = Gather (x, i) [border] b = Pad <mode = "edge"> (a, p) y = Gather (b, i)
+        f"""({dtype}[2,5] x) => ({dtype}[?,?] y) <int64[4] p = {{0,2,0,1}}> {{
+            a = Cast <to = 1> (x) b = Abs (a) c = CastLike (b, x)
+            [border] d = Pad <mode = "edge"> (c, p)
+            e = Cast <to = 1> (d) f = Abs (e) y = CastLike (f, x)
         }}""",
         opset,
     )

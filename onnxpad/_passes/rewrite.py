@@ -26,7 +26,7 @@ from onnxpad._report import Finding
 def form_for(site: Site, facts: Facts, goal: Goal) -> Form | None:
     """The form that the site should take, or None if it is better as it is."""
     ops = ops_of(site, facts)
-    if site.least_length is None and not is_pad(site.last):
+    if site.least_length is None and (site.last.op_type != "Pad" or site.last.domain):
         goal = replace(goal, any_size=True)  # it is right at every length, and must stay so
     form = choose(site.pad, facts.opset, around(site, facts), goal)
     if form is None:

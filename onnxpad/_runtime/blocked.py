@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from onnxpad._forms.choice import CUSTOM_OP, Form, build
 from onnxpad._graph import protos
-from onnxpad._graph.convert import to_ir, to_proto
+from onnxpad._graph.convert import all_nodes, to_ir, to_proto
 from onnxpad._graph.edit import Editor, int64s
 from onnxpad._graph.facts import has_axes
 from onnxpad._graph.load import Source, load
@@ -47,7 +47,7 @@ def open_blocked(source: Source, options: Any) -> Any:
     try:
         block = block_size()
         optimised = _optimise(source, options)
-        found = survey(to_ir(optimised.skeleton), optimised.weights)
+        found = survey(_with_ranks(to_ir(optimised.skeleton)), optimised.weights)
         editor = Editor(found.facts)
         _pad_in_place(found.sites, editor, block)
         if not editor.changed:
@@ -85,6 +85,14 @@ def _optimise(source: Source, options: Any) -> Source:
             options.optimized_model_filepath = ""
             options.enable_profiling, options.log_severity_level = before
         return load(path)
+
+
+def _with_ranks(model: ir.Model) -> ir.Model:
+    """onnx does not know these ops, and amounts can be followed only through a known rank."""
+    for node in all_nodes(model):
+        if _is(node, "ReorderOutput") and (output := node.outputs[0]).shape is None:
+            output.dtype, output.shape = ir.DataType.FLOAT, ir.Shape([None] * 4)
+    return model
 
 
 def _pad_in_place(sites: list[Site], editor: Editor, block: int) -> None:

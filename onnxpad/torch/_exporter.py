@@ -56,7 +56,7 @@ def export_and_fix(
             result.report,
             findings=(*found, *result.report.findings),
             verification=(*result.report.verification, verification),
-            output=output and os.fspath(output),
+            output=os.fspath(output) if output else None,
         )
         if output is not None:
             return Result(report, lambda: result.model)

@@ -117,8 +117,9 @@ def _indices(mode: Mode, size: int, begin: int, end: int, device: torch.device) 
     if mode is Mode.REFLECT:
         period = zero + _at_least(2 * (size - 1), 1)
         return torch.minimum(i % period, -i % period)
-    first = _at_least(-begin, 0)
-    return first + (i - first) % (zero + _at_least(size - first - _at_least(-end, 0), 1))
+    first: int = _at_least(-begin, 0)
+    kept: int = _at_least(size - first - _at_least(-end, 0), 1)
+    return first + (i - first) % (zero + kept)
 
 
 def _at_least(number: Any, least: int) -> Any:

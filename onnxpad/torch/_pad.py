@@ -111,7 +111,7 @@ def _trace(x: torch.Tensor, pad: Sequence[int], mode: Mode, value: Fill) -> torc
     if not pad or not torch.onnx.is_in_onnx_export():
         return _kernel.by_definition(x, pad, mode, value)
     operands = _onnx_operands(x, pad, value if mode is Mode.CONSTANT else None)
-    traced: torch.Tensor = _OnePad.apply(mode.value, *operands)
+    traced: torch.Tensor = _OnePad.apply(mode.value, *operands)  # type: ignore[no-untyped-call]
     return traced
 
 
@@ -120,13 +120,14 @@ class _OnePad(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, mode: str, x: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
-        state = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # so that sizes are numbers, and can be checked
+        tracer: Any = torch._C
+        state = tracer._get_tracing_state()
+        tracer._set_tracing_state(None)  # so that sizes are numbers, and can be checked
         try:
             amounts = operands[0].reshape(2, -1).T.flip(0).flatten().tolist()
             return _kernel.padded(x, amounts, mode, *(fill.item() for fill in operands[1:]))
         finally:
-            torch._C._set_tracing_state(state)
+            tracer._set_tracing_state(state)
 
     @staticmethod
     def symbolic(graph: Any, mode: str, *operands: Any) -> Any:
