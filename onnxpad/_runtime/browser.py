@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +52,13 @@ _RUN = """async ({model, feeds, verbose}) => {
 }"""
 
 
-def launch() -> Any:
+@contextlib.contextmanager
+def launch() -> Iterator[Any]:
     """A headless Chromium with WebGPU."""
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None)
-    playwright = importlib.import_module("playwright.sync_api").sync_playwright().start()
-    return playwright.chromium.launch(executable_path=program, args=_FLAGS)
+    with importlib.import_module("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
 
 
 class Browser:
@@ -67,7 +70,8 @@ class Browser:
         package = Path(os.environ[PACKAGE_VARIABLE])
         self.version: str = json.loads((package / "package.json").read_bytes())["version"]
         self._log: list[str] = []
-        self._page = page = launch().new_page()
+        self._open = contextlib.ExitStack()  # for as long as this process lives
+        self._page = page = self._open.enter_context(launch()).new_page()
         page.on("console", lambda message: self._log.append(message.text))
         page.route(f"{ORIGIN}/", lambda route: route.fulfill(body="", content_type="text/html"))
         page.route(
