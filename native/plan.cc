@@ -9,7 +9,7 @@ constexpr int64_t kCellBytes = 4096;  // so that its steps and patterns stay in 
 constexpr int64_t kBlockBytes = 2048;
 constexpr int64_t kMostBorderBytes = 1 << 15;  // a row with wider borders gets no program
 constexpr int64_t kLeastCells = 8;             // fewer would not repay the making of a program
-constexpr int64_t kBytesPerPart = 1 << 17;
+constexpr int64_t kBytesPerPart = 1 << 18;
 constexpr int64_t kMostParts = 256;
 
 template <size_t kBytes>
@@ -77,11 +77,16 @@ Plan::Plan(Geometry geometry, Isa isa)
 }
 
 Program Plan::compile(Isa isa, int64_t cells) const {
-  ProgramBuilder builder(isa, geometry_.element_bytes);
-  for (int64_t i = 0; i < cells; ++i) {
-    describe(builder, outer_ + 1, i * geometry_.axes[outer_].stride);
-  }
-  return builder.finish();
+  const auto with = [&](int windows) {
+    ProgramBuilder builder(isa, geometry_.element_bytes, windows);
+    for (int64_t i = 0; i < cells; ++i) {
+      describe(builder, outer_ + 1, i * geometry_.axes[outer_].stride);
+    }
+    return builder.finish();
+  };
+  // A second load pays if it saves an eighth of the stores, as where wrap reads a row's far end.
+  Program one = with(1), two = with(2);
+  return std::move(two.steps.size() * 8 < one.steps.size() * 7 ? two : one);
 }
 
 void Plan::describe(ProgramBuilder& builder, size_t level, int64_t source) const {

@@ -7,8 +7,8 @@
 namespace onnxpad {
 namespace {
 
-// From this many vectors on, one memcpy is faster than a step for each.
-constexpr int kVectorsInALongCopy = 16;
+// From this many bytes on, or 8 elements on the portable path, a plain loop is the faster.
+constexpr int kLongStepBytes = 96;
 
 // The portable path: a "vector" of one element.
 template <uint32_t kBytes>
@@ -16,14 +16,15 @@ void run_by_element(const Program& program, const uint8_t* from, uint8_t* to, co
                     int64_t times, int64_t from_stride, int64_t to_stride) {
   const Vector* const patterns = program.patterns.data();
   for (int64_t time = 0; time < times; ++time) {
-    const uint8_t* const x = from + time * from_stride;
-    uint8_t* const y = to + time * to_stride;
     for (const Step step : program.steps) {
-      if (step.bytes > kBytes) {
-        std::memcpy(y + step.to, x + step.from, step.bytes);
+      const uint8_t* const x = from + time * from_stride + step.from[0];
+      uint8_t* const y = to + time * to_stride + step.to;
+      if (step.bytes == kBytes) {
+        std::memcpy(y, patterns[step.pattern].bytes[0] ? fill.bytes : x, kBytes);
+      } else if (step.pattern == kLongCopy) {
+        std::memcpy(y, x, step.bytes);
       } else {
-        std::memcpy(y + step.to, patterns[step.pattern].bytes[0] ? fill.bytes : x + step.from,
-                    kBytes);
+        for (uint32_t i = 0; i < step.bytes; i += kBytes) std::memcpy(y + i, fill.bytes, kBytes);
       }
     }
   }
@@ -46,16 +47,20 @@ Program::Runner by_element(int bytes) {
 
 }  // namespace
 
-ProgramBuilder::ProgramBuilder(Isa isa, int element_bytes) : element_bytes_(element_bytes) {
+ProgramBuilder::ProgramBuilder(Isa isa, int element_bytes, int windows)
+    : element_bytes_(element_bytes), windows_(windows) {
+  if (use_vectors(program_, isa, element_bytes % 4 == 0, windows)) return;
   program_.run = by_element(element_bytes);
   program_.width = program_.lane = element_bytes;
-  use_vectors(program_, isa, element_bytes % 4 == 0);
 }
 
 void ProgramBuilder::add(const Run& run) {
-  if (run.step == 1 && run.count * element_bytes_ >= kVectorsInALongCopy * program_.width) {
+  const int64_t bytes = run.count * element_bytes_;
+  const bool is_fill = run.source == kFill;
+  if ((is_fill || run.step == 1) && bytes >= std::min(kLongStepBytes, 8 * program_.width)) {
     flush();
-    add_step(run.source, 0, run.count * element_bytes_);
+    windows_[0].low = is_fill ? 0 : run.source;
+    add_step(is_fill ? kLongFill : kLongCopy, bytes, is_fill ? 0 : bytes);
     return;
   }
   for (int64_t i = 0; i < run.count; ++i) add_element(run.source + i * run.step);
@@ -66,47 +71,60 @@ Program ProgramBuilder::finish() {
   return std::move(program_);
 }
 
-// A step takes elements for as long as they, and all that they read, fit in one vector.
+// A step takes elements for as long as they fit in one vector, and their sources in its windows.
 void ProgramBuilder::add_element(int64_t source) {
-  const int64_t room = program_.width / element_bytes_;
-  const bool too_far = source != kFill && highest_ != kFill &&
-                       std::max(highest_, source) - std::min(lowest_, source) >= room;
-  if (too_far || static_cast<int64_t>(pending_.size()) == room) flush();
+  if (static_cast<int>(pending_.size()) * element_bytes_ == program_.width) flush();
+  while (source != kFill && !cover(source)) flush();
   pending_.push_back(source);
-  if (source == kFill) return;
-  lowest_ = highest_ == kFill ? source : std::min(lowest_, source);
-  highest_ = std::max(highest_, source);
+}
+
+bool ProgramBuilder::cover(int64_t source) {
+  for (Window& window : windows_) {
+    const int64_t low = window.high == kFill ? source : std::min(window.low, source);
+    const int64_t high = std::max(window.high, source);
+    if ((high - low) * element_bytes_ < program_.width) {
+      window = {low, high};
+      return true;
+    }
+  }
+  return false;
 }
 
 void ProgramBuilder::flush() {
   if (pending_.empty()) return;
+  const int lane = program_.lane;
   std::string pattern(kWidestVector, '\0');
-  size_t at = 0;
+  int at = 0;
   for (int64_t source : pending_) {
-    for (int byte = 0; byte < element_bytes_; byte += program_.lane, at += program_.lane) {
+    const bool second = source < windows_[0].low || source > windows_[0].high;
+    const int64_t low = second ? windows_.back().low : windows_[0].low;
+    const int64_t start = second * program_.width + (source - low) * element_bytes_;
+    for (int byte = 0; byte < element_bytes_; byte += lane, at += lane) {
       if (source == kFill) {
-        pattern.replace(at, program_.lane, program_.lane, '\xff');
+        std::memset(&pattern[at], 0xff, lane);
       } else {
-        pattern[at] =
-            static_cast<char>(((source - lowest_) * element_bytes_ + byte) / program_.lane);
+        pattern[at] = static_cast<char>((start + byte) / lane);
       }
     }
   }
   const auto next = static_cast<uint32_t>(program_.patterns.size());
   const auto [known, is_new] = known_patterns_.try_emplace(pattern, next);
   if (is_new) std::memcpy(program_.patterns.emplace_back().bytes, pattern.data(), kWidestVector);
-  add_step(lowest_, known->second, static_cast<int64_t>(at));
+  add_step(known->second, at, program_.width);
   pending_.clear();
-  highest_ = kFill;
 }
 
-void ProgramBuilder::add_step(int64_t source, uint32_t pattern, int64_t bytes) {
-  const int64_t from = source * element_bytes_, touched = std::max<int64_t>(bytes, program_.width);
-  program_.steps.push_back({static_cast<uint32_t>(from), static_cast<uint32_t>(written_), pattern,
-                            static_cast<uint32_t>(bytes)});
-  program_.reads = std::max(program_.reads, from + touched);
-  program_.writes = std::max(program_.writes, written_ + touched);
+void ProgramBuilder::add_step(uint32_t pattern, int64_t bytes, int64_t bytes_read) {
+  const auto narrow = [](int64_t n) { return static_cast<uint32_t>(n); };
+  const int64_t first = windows_[0].low * element_bytes_;
+  const int64_t second =
+      windows_.back().high == kFill ? first : windows_.back().low * element_bytes_;
+  program_.steps.push_back(
+      {{narrow(first), narrow(second)}, narrow(written_), pattern, narrow(bytes)});
+  program_.reads = std::max(program_.reads, std::max(first, second) + bytes_read);
+  program_.writes = std::max(program_.writes, written_ + std::max<int64_t>(bytes, program_.width));
   written_ += bytes;
+  std::fill(windows_.begin(), windows_.end(), Window{});
 }
 
 Isa choose_isa() {

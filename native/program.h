@@ -1,7 +1,8 @@
 // A program writes one small piece of the output, of a shape that recurs throughout the tensor.
 //
-// Each step loads one vector of the input, shuffles it by a pattern and stores it, so a row of two
-// elements costs no more per byte than a long one. A long stretch of plain copying is one step.
+// Each step loads one or two vectors of the input, shuffles them by a pattern and stores one, so a
+// row of two elements costs no more per byte than a long one. What a step stores past its share,
+// the next step overwrites. A long stretch of plain copying or of fill is a single step.
 #pragma once
 
 #include <map>
@@ -19,9 +20,12 @@ struct alignas(kWidestVector) Vector {
   uint8_t bytes[kWidestVector];
 };
 
+// A step of more `bytes` than a vector has no pattern, but one of these.
+constexpr uint32_t kLongCopy = 0, kLongFill = 1;
+
 struct Step {
-  uint32_t from, to;  // byte offsets
-  uint32_t pattern;   // its index, unless `bytes` is more than a vector: then a plain copy
+  uint32_t from[2], to;  // byte offsets
+  uint32_t pattern;      // its index
   uint32_t bytes;
 };
 
@@ -42,27 +46,35 @@ struct Program {
 // Is told, in order, what each output element reads. Offsets are in elements.
 class ProgramBuilder {
  public:
-  ProgramBuilder(Isa isa, int element_bytes);
+  // `windows` is how many vectors a step may load, 1 or 2.
+  ProgramBuilder(Isa isa, int element_bytes, int windows);
   void add(const Run& run);
   Program finish();
 
  private:
+  // The span of the input that a step loads as one vector.
+  struct Window {
+    int64_t low = 0, high = kFill;
+  };
+
   void add_element(int64_t source);
+  bool cover(int64_t source);
   void flush();
-  void add_step(int64_t from, uint32_t pattern, int64_t bytes);
+  void add_step(uint32_t pattern, int64_t bytes, int64_t bytes_read);
 
   const int element_bytes_;
   Program program_;
   std::vector<int64_t> pending_;
-  int64_t lowest_ = 0, highest_ = kFill, written_ = 0;
+  std::vector<Window> windows_;
+  int64_t written_ = 0;
   std::map<std::string, uint32_t> known_patterns_;
 };
 
 // The best that this CPU has, unless the environment variable ONNXPAD_ISA names a lesser one.
 Isa choose_isa();
 
-// In program_x86.cc. `use_vectors` sets `run`, `width` and `lane`, if it can.
+// In program_x86.cc. `use_vectors` sets `run`, `width` and `lane`, and says whether it did.
 Isa best_isa();
-void use_vectors(Program& program, Isa isa, bool whole_words);
+bool use_vectors(Program& program, Isa isa, bool whole_words, int windows);
 
 }  // namespace onnxpad
