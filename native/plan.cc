@@ -1,6 +1,6 @@
 #include "plan.h"
 
-#include <cstring>
+#include "copy_run.h"
 
 namespace onnxpad {
 namespace {
@@ -11,35 +11,6 @@ constexpr int64_t kMostBorderBytes = 1 << 15;  // a row with wider borders gets 
 constexpr int64_t kLeastCells = 8;             // fewer would not repay the making of a program
 constexpr int64_t kBytesPerPart = 1 << 18;
 constexpr int64_t kMostParts = 256;
-
-template <size_t kBytes>
-void spread(const uint8_t* from, int64_t step, uint8_t* to, int64_t count) {
-  uint8_t value[kBytes];
-  std::memcpy(value, from, kBytes);
-  if (step == 0) {
-    for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * kBytes, value, kBytes);
-  } else {
-    for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * kBytes, from - i * kBytes, kBytes);
-  }
-}
-
-// Copies `count` items of `bytes` each, moving through `from` by `step` items.
-void copy_run(const uint8_t* from, int64_t step, uint8_t* to, int64_t count, int64_t bytes) {
-  if (step == 1) return void(std::memcpy(to, from, count * bytes));
-  switch (bytes) {
-    case 1:
-      return spread<1>(from, step, to, count);
-    case 2:
-      return spread<2>(from, step, to, count);
-    case 4:
-      return spread<4>(from, step, to, count);
-    case 8:
-      return spread<8>(from, step, to, count);
-    case 16:
-      return spread<16>(from, step, to, count);
-  }
-  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * bytes, from + i * step * bytes, bytes);
-}
 
 }  // namespace
 
@@ -97,8 +68,8 @@ void Plan::describe(ProgramBuilder& builder, size_t level, int64_t source) const
     o += run.count;
     if (run.source == kFill) {
       builder.add({kFill, 0, run.count * span_[level]});
-    } else if (is_last && run.step == 1) {
-      builder.add({source + run.source * axis.stride, 1, run.count * geometry_.unit});
+    } else if (is_last && (run.step == 1 || geometry_.unit == 1)) {
+      builder.add({source + run.source * axis.stride, run.step, run.count * geometry_.unit});
     } else {
       for (int64_t i = 0; i < run.count; ++i) {
         const int64_t inner = source + (run.source + i * run.step) * axis.stride;

@@ -4,10 +4,12 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "copy_run.h"
+
 namespace onnxpad {
 namespace {
 
-// From this many bytes on, or 8 elements on the portable path, a plain loop is the faster.
+// From this many bytes on, a plain loop is faster than a shuffle for each vector.
 constexpr int kLongStepBytes = 96;
 
 // The portable path: a "vector" of one element.
@@ -21,10 +23,10 @@ void run_by_element(const Program& program, const uint8_t* from, uint8_t* to, co
       uint8_t* const y = to + time * to_stride + step.to;
       if (step.bytes == kBytes) {
         std::memcpy(y, patterns[step.pattern].bytes[0] ? fill.bytes : x, kBytes);
-      } else if (step.pattern == kLongCopy) {
-        std::memcpy(y, x, step.bytes);
+      } else if (step.pattern == kLongFill) {
+        copy_run(fill.bytes, 0, y, step.bytes / kBytes, kBytes);
       } else {
-        for (uint32_t i = 0; i < step.bytes; i += kBytes) std::memcpy(y + i, fill.bytes, kBytes);
+        copy_run(x, int64_t{step.pattern} - 1, y, step.bytes / kBytes, kBytes);
       }
     }
   }
@@ -49,7 +51,9 @@ Program::Runner by_element(int bytes) {
 
 ProgramBuilder::ProgramBuilder(Isa isa, int element_bytes, int windows)
     : element_bytes_(element_bytes), windows_(windows) {
-  if (use_vectors(program_, isa, element_bytes % 4 == 0, windows)) return;
+  program_.element_bytes = element_bytes;
+  has_vectors_ = use_vectors(program_, isa, element_bytes % 4 == 0, windows);
+  if (has_vectors_) return;
   program_.run = by_element(element_bytes);
   program_.width = program_.lane = element_bytes;
 }
@@ -57,10 +61,12 @@ ProgramBuilder::ProgramBuilder(Isa isa, int element_bytes, int windows)
 void ProgramBuilder::add(const Run& run) {
   const int64_t bytes = run.count * element_bytes_;
   const bool is_fill = run.source == kFill;
-  if ((is_fill || run.step == 1) && bytes >= std::min(kLongStepBytes, 8 * program_.width)) {
+  const bool is_long = bytes >= (has_vectors_ ? kLongStepBytes : 4 * element_bytes_);
+  if (is_long && (run.step >= 0 || !has_vectors_)) {
     flush();
     windows_[0].low = is_fill ? 0 : run.source;
-    add_step(is_fill ? kLongFill : kLongCopy, bytes, is_fill ? 0 : bytes);
+    add_step(is_fill ? kLongFill : static_cast<uint32_t>(run.step + 1), bytes,
+             run.step == 1 ? bytes : element_bytes_);
     return;
   }
   for (int64_t i = 0; i < run.count; ++i) add_element(run.source + i * run.step);

@@ -2,7 +2,7 @@
 //
 // Each step loads one or two vectors of the input, shuffles them by a pattern and stores one, so a
 // row of two elements costs no more per byte than a long one. What a step stores past its share,
-// the next step overwrites. A long stretch of plain copying or of fill is a single step.
+// the next step overwrites. A long stretch of copying, repeating or filling is a single step.
 #pragma once
 
 #include <map>
@@ -20,8 +20,9 @@ struct alignas(kWidestVector) Vector {
   uint8_t bytes[kWidestVector];
 };
 
-// A step of more `bytes` than a vector has no pattern, but one of these.
-constexpr uint32_t kLongCopy = 0, kLongFill = 1;
+// A step of more `bytes` than a vector has no pattern, but one of these. The first three are
+// a run's step plus one. With vectors, reversing is left to ordinary steps.
+constexpr uint32_t kLongReverse = 0, kLongRepeat = 1, kLongCopy = 2, kLongFill = 3;
 
 struct Step {
   uint32_t from[2], to;  // byte offsets
@@ -35,6 +36,7 @@ struct Program {
                           int64_t times, int64_t from_stride, int64_t to_stride);
 
   Runner run = nullptr;
+  int element_bytes = 0;
   int width = 0;  // of a vector, in bytes
   int lane = 0;   // the bytes that one entry of a pattern moves; a negative entry takes the fill
   std::vector<Step> steps;
@@ -63,6 +65,7 @@ class ProgramBuilder {
   void add_step(uint32_t pattern, int64_t bytes, int64_t bytes_read);
 
   const int element_bytes_;
+  bool has_vectors_;
   Program program_;
   std::vector<int64_t> pending_;
   std::vector<Window> windows_;

@@ -66,35 +66,55 @@ AVX512_VBMI inline void bytes_64(const Operands& o) {
   _mm512_storeu_si512(o.y, _mm512_mask_loadu_epi8(y, _mm512_movepi8_mask(pattern), o.fill));
 }
 
-using Bytes32 [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = char;
-using Bytes64 [[gnu::vector_size(64), gnu::aligned(1), gnu::may_alias]] = char;
+using Words32 [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = uint64_t;
+using Words64 [[gnu::vector_size(64), gnu::aligned(1), gnu::may_alias]] = uint64_t;
 
-// Up to here, a loop that stores whole cache lines was faster than memcpy.
+// Up to here, a loop that stores whole cache lines is faster than memcpy.
 constexpr size_t kLongestLoop = 1 << 14;
+
+template <class Word>
+uint64_t repeated(const uint8_t* element) {
+  Word word;
+  std::memcpy(&word, element, sizeof word);
+  return word * (~uint64_t{0} / static_cast<Word>(~Word{0}));
+}
 
 // A step of at least 64 bytes, by stores that cross no cache line but for the first and the last.
 template <int kWidth>
-[[gnu::always_inline]] inline void long_step(const Operands& o, size_t bytes, bool is_fill) {
-  const auto move = [&](const uint8_t* from, size_t at) __attribute__((always_inline)) {
+[[gnu::always_inline]] inline void long_step(const Operands& o, const Step& step, int element) {
+  const size_t to_a_line = -reinterpret_cast<uintptr_t>(o.y) % 64, last = step.bytes - 64;
+  if (step.pattern == kLongCopy) {
+    if (step.bytes > kLongestLoop) return void(std::memcpy(o.y, o.a, step.bytes));
+    const auto copy = [&](size_t at) __attribute__((always_inline)) {
+      if (kWidth == 64) {
+        *reinterpret_cast<Words64*>(o.y + at) = *reinterpret_cast<const Words64*>(o.a + at);
+      } else {
+        *reinterpret_cast<Words32*>(o.y + at) = *reinterpret_cast<const Words32*>(o.a + at);
+        *reinterpret_cast<Words32*>(o.y + at + 32) =
+            *reinterpret_cast<const Words32*>(o.a + at + 32);
+      }
+    };
+    copy(0);
+    for (size_t at = to_a_line; at < last; at += 64) copy(at);
+    return copy(last);
+  }
+  const uint8_t* const value = step.pattern == kLongFill ? o.fill : o.a;
+  const uint64_t low = element == 1   ? repeated<uint8_t>(value)
+                       : element == 2 ? repeated<uint16_t>(value)
+                       : element == 4 ? repeated<uint32_t>(value)
+                                      : repeated<uint64_t>(value);
+  const uint64_t high = element == 16 ? repeated<uint64_t>(value + 8) : low;
+  const auto set = [&](size_t at) __attribute__((always_inline)) {
     if (kWidth == 64) {
-      *reinterpret_cast<Bytes64*>(o.y + at) = *reinterpret_cast<const Bytes64*>(from);
+      *reinterpret_cast<Words64*>(o.y + at) = Words64{low, high, low, high, low, high, low, high};
     } else {
-      *reinterpret_cast<Bytes32*>(o.y + at) = *reinterpret_cast<const Bytes32*>(from);
-      *reinterpret_cast<Bytes32*>(o.y + at + 32) = *reinterpret_cast<const Bytes32*>(from + 32);
+      *reinterpret_cast<Words32*>(o.y + at) = Words32{low, high, low, high};
+      *reinterpret_cast<Words32*>(o.y + at + 32) = Words32{low, high, low, high};
     }
   };
-  const size_t to_a_line = -reinterpret_cast<uintptr_t>(o.y) % 64, last = bytes - 64;
-  if (is_fill) {
-    move(o.fill, 0);
-    for (size_t at = to_a_line & -kWidestElement; at < last; at += 64) move(o.fill, at);
-    move(o.fill, last);
-  } else if (bytes > kLongestLoop) {
-    std::memcpy(o.y, o.a, bytes);
-  } else {
-    move(o.a, 0);
-    for (size_t at = to_a_line; at < last; at += 64) move(o.a + at, at);
-    move(o.a + last, last);
-  }
+  set(0);
+  for (size_t at = to_a_line & -element; at < last; at += 64) set(at);
+  set(last);
 }
 
 // A template cannot take its instruction set from its argument.
@@ -110,7 +130,7 @@ template <int kWidth>
       for (const Step& step : program.steps) {                                            \
         Operands o{x + step.from[0], x + step.from[1], nullptr, fill.bytes, y + step.to}; \
         if (step.bytes > width) {                                                         \
-          long_step<width>(o, step.bytes, step.pattern == kLongFill);                     \
+          long_step<width>(o, step, program.element_bytes);                               \
         } else {                                                                          \
           o.pattern = patterns[step.pattern].bytes;                                       \
           shuffle<kWindows>(o);                                                           \

@@ -51,7 +51,8 @@ def random_case(rng, dtypes=DTYPES):
             break
     values = np.frombuffer(rng.randbytes((math.prod(shape) + 1) * dtype.itemsize), dtype)
     vector = np.array(ends, np.int64).T.ravel()
-    return Case(mode, values[1:].reshape(shape), vector, values[:1].reshape(()))
+    fill = values[:1].reshape(()) if rng.random() < 0.7 else np.zeros((), dtype)
+    return Case(mode, values[1:].reshape(shape), vector, fill)
 
 
 def expected(case):
