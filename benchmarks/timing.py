@@ -2,17 +2,19 @@
 
 import math
 import platform
+import random
 import re
 import time
 from pathlib import Path
 
 
 def best_times(calls, rounds=25, repeats=1):
-    """The least time of each call. They take turns, so that noise falls on all alike."""
-    best = dict.fromkeys(calls, math.inf)
+    """The least time of each call. They take turns in a random order, so that none is favoured."""
+    best, rng = dict.fromkeys(calls, math.inf), random.Random(0)
     for _ in range(rounds):
-        for name, call in calls.items():
-            call()  # so that each starts with its own data in the cache
+        for name, call in rng.sample(list(calls.items()), len(calls)):
+            for _ in range(3):  # so that each starts with its own data in the cache
+                call()
             start = time.perf_counter()
             for _ in range(repeats):
                 call()

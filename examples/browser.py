@@ -1,7 +1,7 @@
 """Serves a page that runs a wrap-padded model in the browser, before and after the fix.
 
-    npm install onnxruntime-web
-    python examples/browser.py node_modules/onnxruntime-web
+npm install onnxruntime-web
+python examples/browser.py node_modules/onnxruntime-web
 """
 
 import functools

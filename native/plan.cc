@@ -116,9 +116,8 @@ void Plan::write(const void* input, void* output, const void* fill, int64_t part
             static_cast<uint8_t*>(output),
             geometry_.input_elements * element,
             end * span * element};
-  if (fill) {
-    copy_run(static_cast<const uint8_t*>(fill), 0, call.fill.bytes, kWidestVector / element,
-             element);
+  for (int i = 0; fill && i < kWidestVector; ++i) {
+    call.fill.bytes[i] = static_cast<const uint8_t*>(fill)[i & (element - 1)];
   }
   if (!cell_.run) return write_units(call, begin, end);
   for_each_run(outer_, begin, end, [&](int64_t at, const Run& run) { write_cells(call, at, run); });

@@ -69,8 +69,8 @@ AVX512_VBMI inline void bytes_64(const Operands& o) {
 using Words32 [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = uint64_t;
 using Words64 [[gnu::vector_size(64), gnu::aligned(1), gnu::may_alias]] = uint64_t;
 
-// Up to here, a loop that stores whole cache lines is faster than memcpy.
-constexpr size_t kLongestLoop = 1 << 14;
+// Up to here, a loop that stores whole cache lines is at least as fast as memcpy.
+constexpr size_t kLongestLoop = 1 << 18;
 
 template <class Word>
 uint64_t repeated(const uint8_t* element) {
