@@ -4,9 +4,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import functools
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -86,6 +88,9 @@ def main() -> None:
 
     Exit status: 0, no error remains; 1, an error remains or verification failed; 2, bad input.
     """
+    # A graph is many small objects that live to the end, so searching them for cycles is wasted.
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
 
 
 @main.command()

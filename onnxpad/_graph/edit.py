@@ -191,19 +191,31 @@ class Editor:
 
     def finish(self) -> None:
         """Remove what the edits left unused, and nothing that was unused before."""
+        # Asking who reads a value takes as long as it has readers, and a constant may have
+        # thousands. So each value is asked once a round, and the constants only at the end.
+        constants: dict[ir.Value, None] = {}
         while self._orphans:
-            value = self._orphans.pop()
-            node = value.producer()
-            if node is None:
-                if value.is_initializer() and not value.is_graph_input() and _is_unused(value):
-                    assert value.graph is not None
-                    del value.graph.initializers[str(value.name)]
-            elif node.graph is not None and all(map(_is_unused, node.outputs)):
-                is_ours = not node.domain or node.op_type == "Pad"
-                if is_ours and not any(True for _ in subgraphs(node)):
-                    self._remove(node)
+            orphans, self._orphans = dict.fromkeys(self._orphans), []
+            for value in orphans:
+                if (node := value.producer()) is None or not node.inputs:
+                    constants[value] = None
+                else:
+                    self._remove_if_unused(value)
+        for value in constants:
+            self._remove_if_unused(value)
         if self.changed:
             self._rename_duplicates()
+
+    def _remove_if_unused(self, value: ir.Value) -> None:
+        node = value.producer()
+        if node is None:
+            if value.is_initializer() and not value.is_graph_input() and _is_unused(value):
+                assert value.graph is not None
+                del value.graph.initializers[str(value.name)]
+        elif node.graph is not None and all(map(_is_unused, node.outputs)):
+            is_ours = not node.domain or node.op_type == "Pad"
+            if is_ours and not any(True for _ in subgraphs(node)):
+                self._remove(node)
 
     def _redirect(self, node: ir.Node, value: ir.Value) -> None:
         node.outputs[0].replace_all_uses_with(value, replace_graph_outputs=True)
