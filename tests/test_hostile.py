@@ -22,7 +22,9 @@ def under_2_gb(model, *arguments):
 
     onnx.save(parse(model), "m.onnx")
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # each thread reserves memory
-    result = command("fix", "m.onnx", "--json", *arguments, preexec_fn=cap, env=environment)
+    result = command(
+        "fix", "m.onnx", "--json", *arguments, preexec_fn=cap, env=environment, timeout=120
+    )
     return result.returncode, json.loads(result.stdout)
 
 
@@ -67,7 +69,9 @@ def test_a_huge_input_is_not_generated():
 
 def calling(bodies):
     imports = 'opset_import: ["" : 19, "f" : 1]'
-    functions = (f'<domain: "f", {imports}> F{i} (x) => (y) {{ {b} }}' for i, b in enumerate(bodies))
+    functions = (
+        f'<domain: "f", {imports}> F{i} (x) => (y) {{ {b} }}' for i, b in enumerate(bodies)
+    )
     main = "g (float[3] x) => (float[?] y) { y = f.F0 (x) }"
     return parse(f"<ir_version: 10, {imports}> {main} {' '.join(functions)}")
 

@@ -203,8 +203,7 @@ class Editor:
                     self._remove_if_unused(value)
         for value in constants:
             self._remove_if_unused(value)
-        if self.changed:
-            self._rename_duplicates()
+        self._rename_duplicates()
 
     def _remove_if_unused(self, value: ir.Value) -> None:
         node = value.producer()
@@ -238,7 +237,7 @@ class Editor:
         seen = set()
         for node in all_nodes(self.model):
             if name_of(node) and (node.graph, node.name) in seen:
-                node.name = self.fresh_name(name_of(node))
+                node.name, self.changed = self.fresh_name(name_of(node)), True
             seen.add((node.graph, node.name))
 
 

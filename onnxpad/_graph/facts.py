@@ -53,11 +53,12 @@ class Facts:
         self._algebra = symbols.Algebra()
         self._inference = Inference()
         self._results: dict[Hashable, list[Fact]] = {}
-        self._depth = self._called_nodes = 0
+        self._depth = 0
+        callees_first = self._order_functions()
 
         inputs = [(given or {}).get(v) or _declared(v, sizes=True) for v in model.graph.inputs]
         self._visit_graph(model.graph, inputs, {})
-        self._visit_functions()
+        self._visit_functions(callees_first)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return self._facts.get(value, _NOTHING) if value is not None else _NOTHING
@@ -98,28 +99,38 @@ class Facts:
         defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
         return arguments, defaults | dict(self._attributes.get(node, node.attributes))
 
-    def _visit_functions(self) -> None:
+    def _visit_functions(self, order: list[ir.Function]) -> None:
         """Leave in each body the facts that hold for all of its calls."""
-        order: list[ir.Function] = []
-        self._collect_callees(self.model.graph, order, 0)
-        for function in self.model.functions.values():
-            if function not in order:
-                self._collect_callees(function.graph, order, 1)
-                order.append(function)
         # Working out one function's results overwrites the facts of those that it calls.
         for function in reversed(order):
             calls = [self.call(node) for node in self.callers[function]]
             arguments = [_join(facts) for facts in zip(*(call[0] for call in calls), strict=False)]
             self._visit_graph(function.graph, arguments, _common_attributes(function, calls))
 
-    def _collect_callees(self, graph: ir.Graph, order: list[ir.Function], depth: int) -> None:
-        _require_shallow(depth)
-        for node in walk(graph) if self.model.functions else ():
-            if (function := self.callee(node)) is not None:
-                self.callers[function].append(node)
-                if function not in order:
-                    self._collect_callees(function.graph, order, depth + 1)
-                    order.append(function)
+    def _order_functions(self) -> list[ir.Function]:
+        """Callees first. Raises if the calls would cost onnx's checker or a runtime too much."""
+        inlined: dict[ir.Function, int] = {}
+
+        def nodes_called(graph: ir.Graph, depth: int) -> int:
+            _require_shallow(depth)
+            total = 0
+            for node in walk(graph) if self.model.functions else ():
+                if (function := self.callee(node)) is not None:
+                    self.callers[function].append(node)
+                    total += size(function, depth + 1)
+            return total
+
+        def size(function: ir.Function, depth: int) -> int:
+            if function not in inlined:
+                own = sum(1 for _ in walk(function.graph))
+                inlined[function] = own + nodes_called(function.graph, depth)
+            return inlined[function]
+
+        sizes = [nodes_called(self.model.graph, 0)]
+        sizes += (size(function, 1) for function in self.model.functions.values())
+        if max(sizes) > MOST_CALLED_NODES:
+            raise OnnxPadError(f"The model's functions expand to over {MOST_CALLED_NODES:,} nodes.")
+        return list(inlined)
 
     def _visit_graph(
         self, graph: ir.Graph, inputs: Sequence[Fact], bound: Mapping[str, ir.Attr]
@@ -270,12 +281,7 @@ class Facts:
         key = (function, *map(signature, arguments), *map(attribute_key, attributes.values()))
         if key not in self._results:
             self._depth += 1
-            self._called_nodes += len(function)
             _require_shallow(self._depth)
-            if self._called_nodes > MOST_CALLED_NODES:
-                raise OnnxPadError(
-                    f"The model's functions expand to over {MOST_CALLED_NODES:,} nodes."
-                )
             self._results[key] = self._visit_graph(function.graph, arguments, attributes)
             self._depth -= 1
         return [_forget_symbols(fact) for fact in self._results[key]]

@@ -16,6 +16,7 @@ from onnxpad._verify.samples import MOST_ELEMENTS, noise
 
 # Odd sizes find padding to a multiple. Multiples come last, for models that take nothing else.
 SIZES = (37, 61, 131, 259, 64, 256, 515)
+MOST_ASKED_FOR = 1 << 27  # elements of an input whose shape the user gave
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,22 @@ class Inputs:
             group = []
             for spread in ("distinct", "equal", "last"):
                 shapes = self._shapes(size if size >= least else size + 2 * least, spread)
-                too_large = [n for n, s in shapes.items() if math.prod(s) > MOST_ELEMENTS]
-                too_large = [name for name in too_large if name not in self.given]
+                too_large = [n for n, s in shapes.items() if math.prod(s) > self._most(n)]
                 if too_large and not seen:
                     raise CannotGenerate(
                         f"the input '{printable(too_large[0])}' would have over "
-                        f"{MOST_ELEMENTS:,} elements"
+                        f"{self._most(too_large[0]):,} elements"
                     )
                 if not too_large and (*shapes.values(),) not in seen:
                     seen.add((*shapes.values(),))
                     group.append(self._feeds(shapes, np.random.default_rng(size)))
             if group:
                 yield group
+
+    def _most(self, name: str) -> float:
+        if name not in self.given:
+            return MOST_ELEMENTS
+        return MOST_ASKED_FOR if isinstance(self.given[name], Sized) else math.inf
 
     def _shapes(self, size: int, spread: str) -> dict[str, tuple[int, ...]]:
         sizes: dict[str, int] = {}
