@@ -16,7 +16,7 @@ from onnxpad import _targets
 from onnxpad._findings import every_target, findings, summaries
 from onnxpad._forms.choice import Goal
 from onnxpad._graph import protos
-from onnxpad._graph.convert import to_ir
+from onnxpad._graph.convert import quiet, to_ir
 from onnxpad._graph.load import ModelLike, Source, load
 from onnxpad._graph.save import check_destination, save
 from onnxpad._passes.survey import survey
@@ -82,6 +82,7 @@ def fix(
     return run_fix(model, output, goal, opset, verify=verify, inputs=inputs)
 
 
+@quiet()
 def run_fix(
     model: ModelLike,
     output: str | os.PathLike[str] | None,

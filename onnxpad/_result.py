@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxpad._graph import protos
+from onnxpad._graph.convert import quiet
 from onnxpad._graph.load import ModelLike, Source, external_tensors
 from onnxpad._graph.weights import Span
 from onnxpad._report import Report
@@ -37,6 +38,7 @@ class Result:
         return f"Result(ok={self.report.ok}, pads={self.report.pads})"
 
 
+@quiet()
 def as_given(
     given: ModelLike, skeleton: onnx.ModelProto, source: Source, moved: Mapping[int, Span] | None
 ) -> onnx.ModelProto | ir.Model:

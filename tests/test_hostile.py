@@ -131,7 +131,8 @@ def outcome(seed, originals):
     rng = random.Random(seed)
     model = protos.copy(rng.choice(originals))
     for _ in range(rng.choice([1, 1, 2, 4])):
-        mutate(model, rng)
+        if model.HasField("graph"):
+            mutate(model, rng)
     data = bytearray(model.SerializeToString())
     if data and rng.random() < 0.25:
         data[rng.randrange(len(data))] = rng.randrange(256)
@@ -148,8 +149,9 @@ def outcome(seed, originals):
         return f"seed {seed}: {traceback.format_exc()}"
 
 
-def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch):
+def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch, caplog):
     monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)  # for speed
     paths = sorted([*ROOT.glob("tests/cases/*.onnxtxt"), *ROOT.glob("passes/*/*.onnxtxt")])
     originals = [parse(path.read_text()) for path in paths]
     assert {outcome(seed, originals) for seed in range(1500)} == {"result", "refused"}
+    assert caplog.messages == []  # a library's log would carry raw names to the terminal

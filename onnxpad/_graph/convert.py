@@ -16,6 +16,18 @@ _UNNAMED = "\0"
 _SPARSE = "onnxpad.sparse"
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """onnx-ir logs names from the model as they are, escape codes included."""
+    logger = logging.getLogger("onnx_ir")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def to_ir(skeleton: onnx.ModelProto) -> ir.Model:
     """An editable model with its nodes in order. Raises if the graph is malformed."""
     proto = protos.copy(skeleton)
@@ -23,7 +35,7 @@ def to_ir(skeleton: onnx.ModelProto) -> ir.Model:
     for node in protos.nodes(proto):
         node.name = node.name or _UNNAMED
     try:
-        with _quiet():
+        with quiet():
             model = ir.from_proto(proto)
     except Exception as error:  # onnx-ir raises many types, and wraps them in as many layers
         cause: BaseException = error
@@ -43,7 +55,7 @@ def to_ir(skeleton: onnx.ModelProto) -> ir.Model:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     original: onnx.ModelProto = model.meta["original"]
     try:
-        with _quiet():
+        with quiet():
             proto = ir.to_proto(model)
     except ir.serde.SerdeError as error:
         raise OnnxPadError(f"The model is malformed: {brief(error.__cause__)}") from None
@@ -106,6 +118,8 @@ def _is_ordered(graph: ir.Graph, seen: set[ir.Node]) -> bool:
         for subgraph in subgraphs(node):
             ordered &= _is_ordered(subgraph, seen)
         seen.add(node)
+    for value in graph.outputs:
+        _require_defined(value)
     return ordered
 
 
@@ -113,18 +127,6 @@ def _require_defined(value: ir.Value) -> None:
     if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
         name = printable(value.name)
         raise OnnxPadError(f"The model is malformed: '{name}' is read but never defined.")
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """onnx-ir logs names from the model as they are, escape codes included."""
-    logger = logging.getLogger("onnx_ir")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _hide_sparse(model: onnx.ModelProto) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._graph import folding, symbols
-from onnxpad._graph.convert import subgraphs, walk
+from onnxpad._graph.convert import quiet, subgraphs, walk
 from onnxpad._graph.inference import Fact, Inference, dims_of
 from onnxpad._graph.weights import Weights
 from onnxpad._op import CUSTOM_DOMAIN
@@ -40,6 +40,7 @@ def is_pad(node: ir.Node) -> bool:
 class Facts:
     """`given` holds facts about the main graph's inputs that the model cannot express."""
 
+    @quiet()
     def __init__(
         self, model: ir.Model, weights: Weights, given: Mapping[ir.Value, Fact] | None = None
     ) -> None:

@@ -26,6 +26,12 @@ Attributes = Mapping[str, Any]
 Inputs = Sequence[Array | None]
 
 
+_OF_A_MALFORMED_NODE: tuple[type[Exception], ...] = (
+    *(ValueError, TypeError, LookupError),
+    *(ArithmeticError, AttributeError, AssertionError),
+)
+
+
 class Unfoldable(Exception):
     """The result is too large, or depends on something unknown."""
 
@@ -198,8 +204,8 @@ def fold(
         with np.errstate(all="ignore"):
             content, dtype = _evaluate(op, inputs, dtypes, attributes, algebra)
         _small(content.shape)
-    except (Unfoldable, ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
-        return None  # also for a malformed node, which the checker and the runtime will name
+    except (Unfoldable, *_OF_A_MALFORMED_NODE):
+        return None  # the checker and the runtime will name what is malformed
     if dtype is None or (content.dtype == object) != (dtype in INDEX_BITS):
         return None
     if dtype in INDEX_BITS and not all(type(e) in (int, Symbol) for e in content.flat):

@@ -44,8 +44,8 @@ class Fact:
 
 
 def dims_of(shape: Sequence[object]) -> tuple[Integer, ...]:
-    """The shape with a new symbol for each size that it does not give."""
-    return tuple(n if isinstance(n, int) and n >= 0 else symbols.length() for n in shape)
+    """The shape with a new symbol for each size that it does not give, or that cannot be real."""
+    return tuple(n if isinstance(n, int) and 0 <= n < 2**48 else symbols.length() for n in shape)
 
 
 @functools.cache
@@ -82,7 +82,7 @@ class Inference:
                 output=[f"o{i}" if value.name else "" for i, value in enumerate(node.outputs)],
                 attribute=map(ir.serde.serialize_attribute, attributes),
             )
-        except ir.serde.SerdeError:
+        except (ir.serde.SerdeError, ValueError):
             return [Fact()] * len(node.outputs)
         key = (proto.SerializeToString(), opset, described)
         if key not in self._answers:

@@ -61,6 +61,7 @@ def load(model: ModelLike) -> Source:
             f"{printable(path or 'The model')} is not a whole ONNX model: it lacks a graph, an IR "
             f"version or an opset. It may be cut short."
         )
+    _require_sound(proto)
     _shorten_domains(proto)
     weights = Weights()
     weights.park(proto, functools.cache(locate))
@@ -146,6 +147,21 @@ def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
 def _locator_of(model: ir.Model) -> Callable[[str], Path]:
     folders = {os.fspath(t.location): Path(t.base_dir) for t in external_tensors(model)}
     return lambda location: _locate(folders[location], folders[location].resolve(), location)
+
+
+def _require_sound(model: onnx.ModelProto) -> None:
+    """Damage that protobuf lets through. It gives bytes for a name that is not UTF-8."""
+    names: list[object] = []
+    for node in protos.nodes(model):
+        names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+        names += (attribute.name for attribute in node.attribute)
+    for graph in protos.graphs(model):
+        names += (item.name for item in (*graph.input, *graph.output, *graph.initializer))
+    if unreadable := [name for name in names if isinstance(name, bytes)]:
+        raise OnnxPadError(f"The model is malformed: the name {brief(unreadable[0])} is not UTF-8.")
+    for entry in (entry for owner in protos.importers(model) for entry in owner.opset_import):
+        if not 0 <= entry.version < 2**31:
+            raise OnnxPadError(f"The model is malformed: it imports opset {entry.version}.")
 
 
 def _shorten_domains(model: onnx.ModelProto) -> None:
