@@ -92,7 +92,8 @@ def test_functions_that_double_at_every_level_are_never_expanded():
 
 
 NUMBERS = [0, 1, -1, 2, 3, 7, -9, 64, 2**31, -(2**31), 2**63 - 1, -(2**63)]
-OPS = "Pad Slice Concat Gather Reshape Transpose Cast Expand Shape Conv MaxPool If Constant".split()
+OPS = ["Pad", "Slice", "Concat", "Gather", "Reshape", "Transpose", "Cast", "Expand", "Shape"]
+OPS += ["Conv", "MaxPool", "If", "Constant"]
 
 
 def messages(message):

@@ -104,6 +104,13 @@ def test_given_inputs_let_a_particular_model_be_compared(runtime):
     assert report.verification[-1].status == "verified"
 
 
+def test_an_older_installed_release_is_named(environment_of, monkeypatch):
+    monkeypatch.syspath_prepend(environment_of("ort-cpu@1.24")["PYTHONPATH"])
+    [finding] = [f for f in fix(REFLECT, verify=True).report.findings if f.severity == "warning"]
+    assert finding.code == "older-runtime"
+    assert "-t ort-cpu@1.24" in finding.remedy
+
+
 def test_the_definition_needs_no_onnxruntime(monkeypatch):
     monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)
     statuses = [status for *_, status in outcomes(fix(EDGE, verify=True).report)]

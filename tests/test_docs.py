@@ -1,0 +1,51 @@
+"""The manual says what the code does."""
+
+import json
+import re
+import runpy
+
+import onnx
+import pytest
+from click.testing import CliRunner
+from graphs import ROOT, parse
+
+from onnxpad._cli import main
+from onnxpad._targets import RUNTIMES, standard
+
+FINDINGS = (ROOT / "docs/findings.md").read_text("utf-8")
+EXAMPLE = r"^\*\*`([a-z-]+)`\*\*:.*?```\n(.*?)\n(?:opset (\d+) )?(.*?)```"
+
+
+@pytest.mark.usefixtures("_in_a_folder")
+@pytest.mark.parametrize("example", re.findall(EXAMPLE, FINDINGS, re.S | re.M), ids=lambda e: e[0])
+def test_each_example_gives_its_code(example):
+    code, line, opset, graph = example
+    model = parse(graph, opset or 19)
+    if "onnxpad." in graph:
+        model.opset_import.add(domain="onnxpad", version=1)
+    onnx.save(model, "m.onnx")
+    report = json.loads(CliRunner().invoke(main, [*line.split(), "m.onnx", "--json"]).stdout)
+    assert code in [finding["code"] for finding in report["findings"]]
+
+
+def test_every_code_is_documented():
+    limits = [*standard.LIMITS, *(limit for r in RUNTIMES.values() for limit in r.limits)]
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("onnxpad/**/*.py"))
+    codes = {limit.code for limit in limits} | set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    assert codes - {"empty-slice"} == set(re.findall(r"\*\*`([a-z-]+)`\*\*", FINDINGS))
+
+
+def test_the_support_matrix_is_that_of_the_table():
+    script = runpy.run_path(ROOT / "docs/generate.py")
+    assert script["PAGE"].read_text("utf-8") == script["generated"](), "run docs/generate.py"
+
+
+def test_every_link_leads_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("passes/**/*.md")]
+    for page in pages:
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

@@ -1,0 +1,131 @@
+"""What programs may rely on. Add to these lists; never change or remove an entry."""
+
+import dataclasses
+import inspect
+import json
+import re
+
+import onnx
+import pytest
+import runtimes
+from click.testing import CliRunner
+from graphs import REFLECT, ROOT, WRAP, parse
+
+import onnxpad
+from onnxpad._cli import main
+from onnxpad._targets import RUNTIMES
+
+
+def signatures(module):
+    def bare(parameter):
+        return parameter.replace(annotation=inspect.Parameter.empty)
+
+    found = {name: getattr(module, name) for name in module.__all__}
+    return {
+        name + str(inspect.Signature([*map(bare, inspect.signature(item).parameters.values())]))
+        if inspect.isfunction(item)
+        else name
+        for name, item in found.items()
+    }
+
+
+def test_the_python_api():
+    assert signatures(onnxpad) == {
+        "fix(model, output=None, *, target='ort-cpu', opset='auto', any_size=False, "
+        "custom_op=False, verify=True, inputs=None)",
+        "check(model, *, target=None)",
+        "export(module, args=(), f=None, *, target='ort-cpu', opset_version=19, **torch_options)",
+        "session(model, *, target='ort-cpu', options=None)",
+        "library_path()",
+        *("Finding", "OnnxPadError", "Report", "Result"),
+    }
+    result = onnxpad.fix(parse(WRAP), verify=False)
+    assert {name for name in dir(result) if name[0] != "_"} == {"model", "report"}
+    assert {name for name in dir(result.report) if name[0] != "_"} == {
+        *(field.name for field in dataclasses.fields(onnxpad.Report)),
+        *("ok", "to_json"),
+    }
+
+
+def test_the_torch_api():
+    assert signatures(runtimes.module("onnxpad.torch")) == {
+        "pad(x, pad, mode='constant', value=None)",
+        "pad_to_multiple(x, multiple, dims=-1, mode='constant', value=None)",
+        "any_rank()",
+    }
+
+
+def test_the_commands_and_targets():
+    flags = {
+        name: " ".join(flag for parameter in command.params for flag in parameter.opts)
+        for name, command in main.commands.items()
+    }
+    assert flags == {
+        "fix": "model -o --output -t --target --opset --any-size --custom-op --no-verify "
+        "--input --shape --json",
+        "check": "model -t --target --json",
+        "run": "model -t --target --input --shape -o --output --profile --json",
+        "targets": "--probe --json",
+    }
+    assert " ".join(RUNTIMES) == (
+        "ort-cpu ort-cuda ort-webgpu ort-web openvino tract opencv tensorrt ort-coreml "
+        "ort-directml ort-qnn ort-nnapi portable"
+    )
+
+
+def test_the_finding_codes():
+    """test_docs.py holds this page against the source."""
+    documented = re.findall(r"\*\*`([a-z-]+)`\*\*", (ROOT / "docs/findings.md").read_text("utf-8"))
+    released = """assumed-length axes-mishandled cropped-to-nothing empty-input export-differs
+        fails-onnx-check frozen-padding fusion-fails-to-load illegal-at-opset illegal-wrap
+        inexact-fill leaves-accelerator left-alone long-concat miscompiled-fusion mixed-amounts
+        negative-amounts not-fused not-portable older-runtime opset-kept opset-raised
+        oversize-reflect oversize-wrap run-time-amounts run-time-fill short-input unsupported-mode
+        unsupported-op unsupported-rank unsupported-type verification-failed wrap-gives-zeros
+        wrap-never-written wrong-backward-slice wrong-concat wrong-gather"""
+    assert sorted(documented) == released.split()
+
+
+def outline(fields):
+    """The keys, with those of the first item of each list of objects in brackets."""
+    return " ".join(
+        f"{key}[{outline(value[0])}]"
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+        else key
+        for key, value in fields.items()
+    )
+
+
+REPORT = (
+    "format ok findings[code severity node targets cause remedy least_length evidence] "
+    "targets[target requested evidence errors warnings] nodes_before nodes_after opset_before "
+    "opset_after pads verification{} output"
+)
+
+
+@pytest.mark.usefixtures("_in_a_folder")
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("fix reflect.onnx", REPORT.format("[subject runtime status detail]")),
+        ("check reflect.onnx", REPORT.format("")),
+        ("check absent.onnx", "format ok error"),
+        (
+            "run wrap.onnx",
+            "format ok target version findings inputs[name dtype shape] outputs[name dtype shape] "
+            "pads[node providers copies] padding_share output error",
+        ),
+        (
+            "targets --probe",
+            "format ok targets[name title evidence oldest newest limits[code effect releases cause "
+            "evidence source]] probes[target version reason limits[code cause expected observed "
+            "agrees]]",
+        ),
+    ],
+)
+def test_the_json_fields(runtime, line, expected):
+    runtime("ort-cpu")
+    onnx.save(parse(REFLECT), "reflect.onnx")
+    onnx.save(parse(WRAP.replace("0,7,0,1", "0,1,0,7")), "wrap.onnx")
+    fields = json.loads(CliRunner().invoke(main, [*line.split(), "--json"]).stdout)
+    assert (outline(fields), fields["format"]) == (expected, 1)
