@@ -24,7 +24,6 @@ class Trait(Enum):
     FEEDS_CONV = auto()
     FEEDS_CONV_WEIGHT = auto()
     FEEDS_MAX_POOL = auto()
-    FEEDS_AVERAGE_POOL = auto()
     FEEDS_UNEVEN_AVERAGE = auto()  # its divisor depends on the window: own pads or ceil_mode
     COVERS_POOL_KERNEL = auto()
     # Slice, Concat and Gather.

@@ -104,7 +104,8 @@ def _reader_traits(reader: ir.Node, index: int, pad: Pad | None, facts: Facts) -
         yield Trait.FEEDS_CONV_WEIGHT if index else Trait.FEEDS_CONV
     if reader.op_type not in ("MaxPool", "AveragePool"):
         return
-    yield Trait.FEEDS_MAX_POOL if reader.op_type == "MaxPool" else Trait.FEEDS_AVERAGE_POOL
+    if reader.op_type == "MaxPool":
+        yield Trait.FEEDS_MAX_POOL
     kernel, own = int_list(given.get("kernel_shape")), int_list(given.get("pads"))
     if reader.op_type == "AveragePool" and (given.get("ceil_mode") or any(own)):
         yield Trait.FEEDS_UNEVEN_AVERAGE

@@ -160,11 +160,6 @@ class Editor:
         value.doc_string = old.doc_string
         self._redirect(node, value)
 
-    def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
-        self._orphans += filter(None, node.inputs[index : index + 1])
-        node.replace_input_with(index, self.current(value))
-        self.changed = True
-
     def set_attributes(self, node: ir.Node, attributes: Iterable[ir.Attr]) -> None:
         for attribute in attributes:
             node.attributes[attribute.name] = attribute

@@ -9,28 +9,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._graph import folding, symbols
-from onnxpad._graph.convert import quiet, subgraphs, walk
+from onnxpad._graph import calls, folding, symbols
+from onnxpad._graph.convert import quiet, subgraphs
 from onnxpad._graph.inference import Fact, Inference, dims_of
 from onnxpad._graph.weights import Weights
 from onnxpad._op import CUSTOM_DOMAIN
 from onnxpad._padding import Array
-from onnxpad._report import OnnxPadError
-
-MOST_CALL_DEPTH = 64
-MOST_CALLED_NODES = 2_000_000
 
 _LITERALS = {"value_int": np.int64, "value_ints": np.int64}
 _LITERALS |= {"value_float": np.float32, "value_floats": np.float32}  # type: ignore[dict-item]
-
-Call = tuple[list[Fact], dict[str, ir.Attr]]
 
 
 def is_pad(node: ir.Node) -> bool:
@@ -46,7 +39,7 @@ class Facts:
     ) -> None:
         self.model = model
         self.opset = model.opset_imports.get("", 0)
-        self.callers: dict[ir.Function, list[ir.Node]] = defaultdict(list)
+        self.callers = calls.callers_of(model)
         self._weights = weights
         self._facts: dict[ir.Value, Fact] = {}
         self._tensors: dict[ir.Value, ir.TensorProtocol] = {}
@@ -55,11 +48,10 @@ class Facts:
         self._inference = Inference()
         self._results: dict[Hashable, list[Fact]] = {}
         self._depth = 0
-        callees_first = self._order_functions()
 
         inputs = [(given or {}).get(v) or _declared(v, sizes=True) for v in model.graph.inputs]
         self._visit_graph(model.graph, inputs, {})
-        self._visit_functions(callees_first)
+        self._visit_functions()
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return self._facts.get(value, _NOTHING) if value is not None else _NOTHING
@@ -91,47 +83,24 @@ class Facts:
     def callee(self, node: ir.Node) -> ir.Function | None:
         return self.model.functions.get(node.op_identifier()) if self.model.functions else None
 
-    def call(self, node: ir.Node) -> Call:
+    def call(self, node: ir.Node) -> calls.Call:
         """What a call tells its function: its arguments, less their symbols, and attributes."""
         function = self.callee(node)
         assert function is not None
-        arguments = [_forget_symbols(self[value]) for value in node.inputs]
+        arguments = [calls.forget_symbols(self[value]) for value in node.inputs]
         arguments += [_NOTHING] * (len(function.inputs) - len(arguments))
         defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
         return arguments, defaults | dict(self._attributes.get(node, node.attributes))
 
-    def _visit_functions(self, order: list[ir.Function]) -> None:
+    def _visit_functions(self) -> None:
         """Leave in each body the facts that hold for all of its calls."""
         # Working out one function's results overwrites the facts of those that it calls.
-        for function in reversed(order):
-            calls = [self.call(node) for node in self.callers[function]]
-            arguments = [_join(facts) for facts in zip(*(call[0] for call in calls), strict=False)]
-            self._visit_graph(function.graph, arguments, _common_attributes(function, calls))
-
-    def _order_functions(self) -> list[ir.Function]:
-        """Callees first. Raises if the calls would cost onnx's checker or a runtime too much."""
-        inlined: dict[ir.Function, int] = {}
-
-        def nodes_called(graph: ir.Graph, depth: int) -> int:
-            _require_shallow(depth)
-            total = 0
-            for node in walk(graph) if self.model.functions else ():
-                if (function := self.callee(node)) is not None:
-                    self.callers[function].append(node)
-                    total += size(function, depth + 1)
-            return total
-
-        def size(function: ir.Function, depth: int) -> int:
-            if function not in inlined:
-                own = sum(1 for _ in walk(function.graph))
-                inlined[function] = own + nodes_called(function.graph, depth)
-            return inlined[function]
-
-        sizes = [nodes_called(self.model.graph, 0)]
-        sizes += (size(function, 1) for function in self.model.functions.values())
-        if max(sizes) > MOST_CALLED_NODES:
-            raise OnnxPadError(f"The model's functions expand to over {MOST_CALLED_NODES:,} nodes.")
-        return list(inlined)
+        for function in reversed(self.callers):
+            given = [self.call(node) for node in self.callers[function]]
+            arguments = [
+                calls.join(facts) for facts in zip(*(call[0] for call in given), strict=False)
+            ]
+            self._visit_graph(function.graph, arguments, calls.common_attributes(function, given))
 
     def _visit_graph(
         self, graph: ir.Graph, inputs: Sequence[Fact], bound: Mapping[str, ir.Attr]
@@ -145,7 +114,7 @@ class Facts:
                 self._record(value, self._tensor_fact(value, value.const_value))
         for node in graph:
             if any(attribute.is_ref() for attribute in node.attributes.values()):
-                self._attributes[node] = _bind(node, bound)
+                self._attributes[node] = calls.bind(node, bound)
                 for value in node.outputs:  # a Constant may hold another tensor on this call
                     self._tensors.pop(value, None)
             facts = self._visit_node(node, bound)
@@ -279,13 +248,17 @@ class Facts:
 
     def _visit_call(self, node: ir.Node, function: ir.Function) -> list[Fact]:
         arguments, attributes = self.call(node)
-        key = (function, *map(signature, arguments), *map(attribute_key, attributes.values()))
+        key = (
+            function,
+            *map(calls.signature, arguments),
+            *map(calls.attribute_key, attributes.values()),
+        )
         if key not in self._results:
             self._depth += 1
-            _require_shallow(self._depth)
+            calls.require_shallow(self._depth)
             self._results[key] = self._visit_graph(function.graph, arguments, attributes)
             self._depth -= 1
-        return [_forget_symbols(fact) for fact in self._results[key]]
+        return [calls.forget_symbols(fact) for fact in self._results[key]]
 
     def _visit_control_flow(
         self, node: ir.Node, graphs: list[ir.Graph], bound: Mapping[str, ir.Attr]
@@ -305,11 +278,11 @@ class Facts:
                 rest = dims and tuple(n for i, n in enumerate(dims) if i != axis % len(dims))
                 inputs[index] = Fact(inputs[index].dtype, rest)
         self._depth += 1
-        _require_shallow(self._depth)
+        calls.require_shallow(self._depth)
         results = [self._visit_graph(graph, inputs, bound) for graph in graphs]
         self._depth -= 1
         if op == "If":
-            return [_join(facts) for facts in zip(*results, strict=False)]
+            return [calls.join(facts) for facts in zip(*results, strict=False)]
         if op in ("Loop", "Scan"):
             return [Fact(fact.dtype) for fact in results[0][op == "Loop" :]]
         return ()
@@ -320,31 +293,6 @@ _NOTHING = Fact()
 
 def has_axes(node: ir.Node) -> bool:
     return len(node.inputs) > 3 and node.inputs[3] is not None
-
-
-def signature(fact: Fact) -> Hashable:
-    constant = fact.constant
-    if constant is None:
-        return fact.dtype, fact.shape
-    return (
-        fact.dtype,
-        fact.shape,
-        (*constant.flat,) if constant.dtype == object else constant.tobytes(),
-    )
-
-
-def attribute_key(attribute: ir.Attr) -> Hashable:
-    if attribute.value is None:
-        return attribute.name
-    return ir.serde.serialize_attribute(attribute).SerializeToString()
-
-
-def _require_shallow(depth: int) -> None:
-    if depth > MOST_CALL_DEPTH:
-        raise OnnxPadError(
-            f"The model's functions and subgraphs are recursive, or nested over "
-            f"{MOST_CALL_DEPTH} deep."
-        )
 
 
 def _declared(value: ir.Value, *, sizes: bool) -> Fact:
@@ -365,46 +313,3 @@ def _broadcast(
 
     pairs = itertools.zip_longest(dims[::-1], sizes[::-1], fillvalue=1)
     return tuple(one(a, b) for a, b in pairs)[::-1]
-
-
-def _forget_symbols(fact: Fact) -> Fact:
-    content = fact.content if fact.constant is not None else None
-    return Fact(fact.dtype, None if fact.dims is None else dims_of(fact.dims), content)
-
-
-def _join(facts: Sequence[Fact]) -> Fact:
-    """What holds whichever of the facts is the true one."""
-    first = facts[0]
-    if first.constant is not None and len({*map(signature, facts)}) == 1:
-        return first
-    dtype = first.dtype if all(fact.dtype == first.dtype for fact in facts) else None
-    shapes = [fact.dims for fact in facts if fact.dims is not None]
-    if len(shapes) < len(facts) or len({*map(len, shapes)}) > 1:
-        return Fact(dtype)
-    columns = zip(*shapes, strict=True)
-    return Fact(dtype, tuple(c[0] if len({*c}) == 1 else symbols.length() for c in columns))
-
-
-def _unknown_attribute(name: str) -> ir.Attr:
-    return ir.Attr(name, ir.AttributeType.UNDEFINED, None)
-
-
-def _bind(node: ir.Node, bound: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]:
-    attributes = {}
-    for name, attribute in node.attributes.items():
-        if attribute.ref_attr_name is None:
-            attributes[name] = attribute
-        elif (actual := bound.get(attribute.ref_attr_name)) is not None:
-            attributes[name] = ir.Attr(name, actual.type, actual.value)
-    return attributes
-
-
-def _common_attributes(function: ir.Function, calls: Sequence[Call]) -> dict[str, ir.Attr]:
-    common = {}
-    for name in function.attributes:
-        given = [attributes.get(name) for _, attributes in calls]
-        if len({attribute and attribute_key(attribute) for attribute in given}) != 1:
-            common[name] = _unknown_attribute(name)
-        elif given[0] is not None:
-            common[name] = given[0]
-    return common

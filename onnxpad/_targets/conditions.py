@@ -69,10 +69,10 @@ def _exceeds(axis: Axis, amounts: tuple[Amount, ...], slack: int) -> Applies:
     return _graded(possible=possible, certain=axis.output_size is not None)
 
 
-def _cropped_away(axis: Axis, leaves: int) -> Applies:
-    """Whether the crop at one end can leave fewer than `leaves` elements, as the other grows."""
+def _cropped_away(axis: Axis) -> Applies:
+    """Whether the crop at one end can leave nothing, as the other grows."""
     shortest = (1 if axis.size is None else axis.size) + min(map(low, axis.amounts))
-    possible = axis.may_mix and shortest < leaves
+    possible = axis.may_mix and shortest < 1
     return _graded(possible=possible, certain=axis.output_size is not None)
 
 
@@ -120,8 +120,7 @@ FILL_LOST_IN_UINT8 = _fill_changes_as("uint8")
 
 NEGATIVE = _on_any_axis(lambda a: _graded(possible=a.may_crop, certain=bool(a.fixed)))
 MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.fixed)))
-CROPPED_TO_NOTHING = _on_any_axis(lambda a: _cropped_away(a, 1))
-CROPPED_PAST_THE_END = _on_any_axis(lambda a: _cropped_away(a, 0))
+CROPPED_TO_NOTHING = _on_any_axis(_cropped_away)
 OVERSIZE_REFLECT = mode_is(Mode.REFLECT) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 1))
 OVERSIZE_EDGE = mode_is(Mode.EDGE) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 0))
 OVERSIZE_WRAP_AT_BEGINNING = mode_is(Mode.WRAP) & _on_any_axis(lambda a: _exceeds(a, (a.begin,), 0))
