@@ -26,14 +26,20 @@ Attributes = Mapping[str, Any]
 Inputs = Sequence[Array | None]
 
 
-_OF_A_MALFORMED_NODE: tuple[type[Exception], ...] = (
-    *(ValueError, TypeError, LookupError),
-    *(ArithmeticError, AttributeError, AssertionError),
-)
-
-
 class Unfoldable(Exception):
     """The result is too large, or depends on something unknown."""
+
+
+# The others come from a malformed node, which the checker and the runtime will name.
+_CANNOT_FOLD = (
+    Unfoldable,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    AssertionError,
+)
 
 
 def as_content(array: Array, dtype: ir.DataType | None) -> Array:
@@ -204,8 +210,8 @@ def fold(
         with np.errstate(all="ignore"):
             content, dtype = _evaluate(op, inputs, dtypes, attributes, algebra)
         _small(content.shape)
-    except (Unfoldable, *_OF_A_MALFORMED_NODE):
-        return None  # the checker and the runtime will name what is malformed
+    except _CANNOT_FOLD:
+        return None
     if dtype is None or (content.dtype == object) != (dtype in INDEX_BITS):
         return None
     if dtype in INDEX_BITS and not all(type(e) in (int, Symbol) for e in content.flat):

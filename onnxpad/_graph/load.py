@@ -156,7 +156,8 @@ def _require_sound(model: onnx.ModelProto) -> None:
         names += (node.name, node.op_type, node.domain, *node.input, *node.output)
         names += (attribute.name for attribute in node.attribute)
     for graph in protos.graphs(model):
-        names += (item.name for item in (*graph.input, *graph.output, *graph.initializer))
+        names += (value.name for value in (*graph.input, *graph.output))
+        names += (tensor.name for tensor in graph.initializer)
     if unreadable := [name for name in names if isinstance(name, bytes)]:
         raise OnnxPadError(f"The model is malformed: the name {brief(unreadable[0])} is not UTF-8.")
     for entry in (entry for owner in protos.importers(model) for entry in owner.opset_import):
