@@ -16,7 +16,9 @@ def _allows(op_type: str, opset: int, dtype: str) -> bool:
     schema = onnx.defs.get_schema(op_type, opset)
     number = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     name = onnx.TensorProto.DataType.Name(number).lower()
-    return f"tensor({name})" in schema.inputs[0].types
+    allowed = {t.type_param_str: t.allowed_type_strs for t in schema.type_constraints}
+    parameter = schema.inputs[0].type_str
+    return f"tensor({name})" in allowed.get(parameter, [parameter])
 
 
 def _type_is_illegal(op: Op) -> bool:
