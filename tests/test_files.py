@@ -111,7 +111,8 @@ def test_a_model_that_outgrows_protobuf_gets_a_weights_file(monkeypatch):
 
 
 @pytest.mark.parametrize("output", ["out.onnx", "snapshots/main/m.onnx"])
-def test_a_hugging_face_cache(output):
+def test_a_hugging_face_cache(runtime, output):
+    runtime("ort-cpu")
     weights = write("blobs/m.onnx")
     os.makedirs("snapshots/main")
     for name, blob in (("m.onnx", "blobs/1"), ("w.bin", "blobs/2")):
@@ -120,6 +121,7 @@ def test_a_hugging_face_cache(output):
     blobs = {path: data for path, data in snapshot().items() if path.parts[0] == "blobs"}
     onnxpad.fix("snapshots/main/m.onnx", output)
     assert blobs.items() <= snapshot().items()
+    assert onnxpad.session("snapshots/main/m.onnx").get_outputs()[0].name == "y"
     assert np.array_equal(weights_of(ir.to_proto(loaded(output))), weights)
 
 

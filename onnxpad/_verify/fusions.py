@@ -48,6 +48,8 @@ def fusion_matches(fusion: Fusion) -> bool | None:
 def _run(op_type: str, attributes: dict[str, Any], *inputs: Array) -> Array:
     feeds = {f"input{index}": value for index, value in enumerate(inputs)}
     given = {name: value for name, value in attributes.items() if name != "group"}
+    if given.get("auto_pad") == "VALID":  # the same, and onnx 1.20's Conv gets VALID wrong
+        given["auto_pad"] = "NOTSET"
     graph = onnx.GraphProto(
         node=[onnx.helper.make_node(op_type, list(feeds), ["y"], **given)],
         input=[onnx.ValueInfoProto(name=name) for name in feeds],
