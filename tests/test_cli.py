@@ -102,7 +102,7 @@ def test_like_findings_are_grouped():
 def on_a_terminal(*arguments):
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "onnxpad", *arguments]
-    environment = {**os.environ, "TERM": "xterm"}
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "200"}
     with subprocess.Popen(line, stdout=theirs, stderr=theirs, env=environment):
         os.close(theirs)
         chunks = []
