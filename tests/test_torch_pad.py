@@ -77,11 +77,36 @@ def test_it_runs_on_another_device():
         (((1, 1), "mirror"), "mode must be one of constant"),
         (((-3, 1), "circular"), "pad does not fit .* nothing to read"),
         (((1.5, 1),), "pad must hold integers"),
+        ((([1, 1], [1, 1]),), "pad must hold integers"),
+        ((3,), "pad must hold integers"),
     ],
 )
 def test_invalid_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         ours.pad(torch.zeros(2, 3), *arguments)
+
+
+@pytest.mark.parametrize("holder", [torch.tensor, np.array])
+def test_arguments_that_change_in_place_are_read_again(holder):
+    x, amount, fill = torch.ones(1), holder(1), torch.tensor(5.0)
+    assert ours.pad(x, (amount, 0), value=fill).tolist() == [5, 1]
+    amount += 1
+    fill += 1
+    assert ours.pad(x, (amount, 0), value=fill).tolist() == [6, 6, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("amount", [np.int32(2), np.array(2), torch.tensor(2), torch.tensor([2])])
+def test_an_amount_may_be_any_integer_that_torch_takes(amount, mode):
+    def padded(x):
+        return ours.pad(x, (amount, np.int64(-1)), mode)
+
+    x = torch.arange(4.0).reshape(1, 1, 4)
+    wanted = F.pad(x, (amount, -1), mode)
+    assert torch.equal(padded(x), wanted)
+    assert torch.equal(padded(torch.nn.Parameter(x)), wanted)
+    assert torch.equal(torch.jit.trace(padded, -x)(x), wanted)
 
 
 def pad_infos():

@@ -33,11 +33,17 @@ def pad(
         checked_mode(x.dim(), pad, mode, value)
         traced: torch.Tensor = torch.ops.onnxpad.pad(x, list(pad), mode, value)
         return traced
-    if torch._C._is_tracing():
-        return _trace(x, pad, checked_mode(x.dim(), pad, mode, value), value)
-    if type(x) is not torch.Tensor:  # its sizes may be symbolic
-        return _kernel.padded(x, pad, mode, value)
-    kernel, amounts, kind = _plan(x.shape, x.dtype, tuple(pad), mode, value)
+    tracing = torch._C._is_tracing()
+    symbolic = tracing or type(x) is not torch.Tensor
+    try:
+        amounts = tuple(map(_int_or_symbol if symbolic else operator.index, pad))
+    except TypeError:
+        raise ValueError(f"pad must hold integers, not {pad}.") from None
+    if tracing:
+        return _trace(x, amounts, checked_mode(x.dim(), amounts, mode, value), value)
+    if symbolic:
+        return _kernel.padded(x, amounts, mode, value)
+    kernel, kind = _plan(x.shape, x.dtype, amounts, mode, bool(value))
     return _kernel.run(kernel, x, amounts, kind, value)
 
 
@@ -65,17 +71,23 @@ def pad_to_multiple(
     return pad(x, amounts[: 2 * max([0] + [rank - dim % rank for dim in dims])], mode, value)
 
 
+def _int_or_symbol(amount: Any) -> Any:
+    """An int, unless making it one would freeze a size that a tracer is following."""
+    if isinstance(amount, torch.Tensor) and (torch._C._is_tracing() or is_fake(amount)):
+        return amount.reshape(())
+    return amount if isinstance(amount, torch.SymInt) else operator.index(amount)
+
+
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    shape: torch.Size, dtype: torch.dtype, pad: tuple[int, ...], mode: str, value: Fill
-) -> tuple[_kernel.Kernel | None, tuple[int, ...], Mode]:
-    """Checking the arguments would take as long as padding a small tensor does."""
-    kind = checked_mode(len(shape), pad, mode, value)
-    try:
-        amounts = tuple(map(operator.index, pad))
-    except TypeError:
-        raise ValueError(f"pad must hold integers, not {pad}.") from None
-    return _kernel.stock_kernel(shape, dtype, amounts, kind), amounts, kind
+    shape: torch.Size, dtype: torch.dtype, amounts: tuple[int, ...], mode: str, fills: bool
+) -> tuple[_kernel.Kernel | None, Mode]:
+    """Checking the arguments would take as long as padding a small tensor does.
+
+    Pass plain values only: a tensor would be cached by identity, and can change in place.
+    """
+    kind = checked_mode(len(shape), amounts, mode, fills)
+    return _kernel.stock_kernel(shape, dtype, amounts, kind), kind
 
 
 def _onnx_operands(x: torch.Tensor, pad: Sequence[Any], value: Fill) -> list[torch.Tensor]:
