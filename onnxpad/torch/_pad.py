@@ -94,7 +94,7 @@ def _onnx_operands(x: torch.Tensor, pad: Sequence[Any], value: Fill) -> list[tor
     """The inputs of an ONNX Pad."""
     pairs = [*pad, *[0] * (2 * x.dim() - len(pad))]
     amounts = [
-        n.reshape(()).cpu() if isinstance(n, torch.Tensor) else torch.full((), n, dtype=torch.int64)
+        n.cpu() if isinstance(n, torch.Tensor) else torch.full((), n, dtype=torch.int64)
         for n in (*pairs[-2::-2], *pairs[::-2])
     ]
     fill = [] if value is None else [torch.full((), value, dtype=x.dtype)]
