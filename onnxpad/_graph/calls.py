@@ -20,13 +20,15 @@ Call = tuple[list[Fact], dict[str, ir.Attr]]
 
 def callers_of(model: ir.Model) -> dict[ir.Function, list[ir.Node]]:
     """The calls of each function, callees first. Raises if they expand too far."""
+    if not model.functions:
+        return {}
     callers = defaultdict(list)
     inlined: dict[ir.Function, int] = {}
 
     def nodes_called(graph: ir.Graph, depth: int) -> int:
         require_shallow(depth)
         total = 0
-        for node in walk(graph) if model.functions else ():
+        for node in walk(graph):
             if (function := model.functions.get(node.op_identifier())) is not None:
                 callers[function].append(node)
                 total += size(function, depth + 1)
