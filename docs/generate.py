@@ -52,27 +52,30 @@ def markdown(*rows):
 
 def generated():
     parts = []
-    for title, measured in (("Measured", True), ("From source, not run", False)):
-        kind = "measured" if measured else "source"
+    for title, kind in (("Measured", "measured"), ("From source, not run", "source")):
         names = [name for name, runtime in RUNTIMES.items() if runtime.evidence == kind]
         rows = ([k, *(cell(*KINDS[k], Target(name)) for name in names)] for k in KINDS)
         parts.append(f"### {title}\n\n{markdown(['', *names], *rows)}")
     parts.append("## Every limit\n")
-    shared = [limit["cause"] for limit in table()[0]["limits"]]
-    for runtime in table():
+    runtimes = table()
+    shared = [limit["cause"] for limit in runtimes[0]["limits"]]
+    for runtime in runtimes:
         span = " to ".join(dict.fromkeys(filter(None, (runtime["oldest"], runtime["newest"]))))
         how = {"source": "from source, not run", "definition": "by definition"}
         about = [runtime["title"], span, how.get(runtime["evidence"], "measured")]
-        is_first = runtime["name"] == next(iter(RUNTIMES))
+        is_first = runtime is runtimes[0]
         own = [limit for limit in runtime["limits"] if is_first or limit["cause"] not in shared]
-        also = " The limits of onnxruntime's optimiser apply too." * (own != runtime["limits"])
+        also = (
+            "" if own == runtime["limits"] else " The limits of onnxruntime's optimiser apply too."
+        )
         rows = ([f"`{r['code']}`", r["effect"], r["releases"], r["cause"]] for r in own)
         limits = markdown(["Code", "Effect", "Releases", "Cause"], *rows)
         sources = "; ".join(dict.fromkeys(limit["source"] for limit in own if limit["source"]))
         parts.append(
             f"### {runtime['name']}\n\n{'; '.join(filter(None, about))}.{also}\n\n{limits}"
         )
-        parts += [f"Read in: {sources}.\n"] * bool(sources)
+        if sources:
+            parts.append(f"Read in: {sources}.\n")
     return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "\n" + "\n".join(parts)
 
 
