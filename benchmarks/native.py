@@ -17,7 +17,7 @@ from chart import draw
 from timing import best_times, cpu
 
 import onnxpad
-from onnxpad._graph import protos
+from onnxpad._files import protos
 
 # By name: the input's shape, its type, and (begin, end) for the last axes.
 PADS = {

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxpad._forms.choice import Goal, choose, objections_to
-from onnxpad._op import Op, Trait
-from onnxpad._padding import LONGEST, Axis, Mode, Pad, RunTime
+from onnxpad._meaning.op import Op, Trait
+from onnxpad._meaning.pad import LONGEST, Axis, Mode, Pad, RunTime
 from onnxpad._targets import RUNTIMES, Target
 from onnxpad._targets.limit import Effect
 from onnxpad._targets.listing import table

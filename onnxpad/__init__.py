@@ -9,9 +9,9 @@ from onnxpad._report import Finding, OnnxPadError, Report
 
 if TYPE_CHECKING:
     from onnxpad import torch as torch
-    from onnxpad._export import export
-    from onnxpad._pipeline import check, fix
-    from onnxpad._result import Result
+    from onnxpad._api.export import export
+    from onnxpad._api.fix import check, fix
+    from onnxpad._api.result import Result
     from onnxpad._runtime.library import library_path
     from onnxpad._runtime.session import session
 
@@ -30,11 +30,11 @@ __all__ = [
 
 # Imported on first use: onnx takes a second to load, and torch may not be installed.
 _HOMES = {
-    "check": "onnxpad._pipeline",
-    "export": "onnxpad._export",
-    "fix": "onnxpad._pipeline",
+    "check": "onnxpad._api.fix",
+    "export": "onnxpad._api.export",
+    "fix": "onnxpad._api.fix",
     "library_path": "onnxpad._runtime.library",
-    "Result": "onnxpad._result",
+    "Result": "onnxpad._api.result",
     "session": "onnxpad._runtime.session",
 }
 

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 
 from onnxpad._forms.choice import CUSTOM_OP, FORMS, build, objections_to
-from onnxpad._op import Trait
+from onnxpad._meaning.op import Trait
 from onnxpad._runtime.job import Job
 from onnxpad._targets.limit import Effect
-from onnxpad._verify.on_target import installed_as
-from onnxpad._verify.reference import identical
-from onnxpad._verify.rewrites import trial
-from onnxpad._verify.samples import noise
+from onnxpad._trials.on_target import installed_as
+from onnxpad._trials.reference import identical
+from onnxpad._trials.rewrites import trial
+from onnxpad._trials.samples import noise
 
 DATA_OPS = {"Pad", "Slice", "Concat", "Gather", "Expand", "Cast"}
 

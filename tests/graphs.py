@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 import onnxpad
-from onnxpad._graph import protos
-from onnxpad._verify.samples import noise
+from onnxpad._files import protos
+from onnxpad._trials.samples import noise
 
 ROOT = Path(__file__).parents[1]
 

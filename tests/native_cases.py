@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxpad._padding import Mode, apply, why_invalid
+from onnxpad._meaning.pad import Mode, apply, why_invalid
 from onnxpad._runtime.job import Job
-from onnxpad._verify.reference import identical
+from onnxpad._trials.reference import identical
 
 DTYPES = ["uint8", "int8", "int16", "float16", "float32", "float32", "uint32", "int64", "float64"]
 

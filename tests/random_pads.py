@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxpad._padding import LONGEST, Axis, Mode, Pad, RunTime, encode_fill, why_invalid
+from onnxpad._meaning.pad import LONGEST, Axis, Mode, Pad, RunTime, encode_fill, why_invalid
 
 DTYPES = ["float32"] * 7 + ["float16", "float64", "bool", "int32", "int32", "int64"]
 DTYPES += ["int8", "int16", "uint8", "uint32"]

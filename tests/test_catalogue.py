@@ -6,8 +6,8 @@ import onnx
 import pytest
 from graphs import ROOT, feeds_for, fix, parse
 
-from onnxpad._graph import protos
-from onnxpad._verify.reference import Evaluator, identical
+from onnxpad._files import protos
+from onnxpad._trials.reference import Evaluator, identical
 
 BEFORE = sorted(ROOT.glob("passes/*/*.before.onnxtxt"))
 NOT_PASSES = {"__init__", "log", "survey"}
@@ -44,7 +44,7 @@ def test_the_pair_is_what_fix_does_and_computes_the_same(path):
 
 
 def test_every_pass_has_a_page_and_a_pair():
-    passes = {path.stem for path in ROOT.glob("onnxpad/_passes/*.py")} - NOT_PASSES
+    passes = {path.stem for path in ROOT.glob("onnxpad/_passes/*.py")} - NOT_PASSES | {"recognise"}
     assert {path.parent.name for path in BEFORE} == passes
     assert {path.parent.name for path in ROOT.glob("passes/*/README.md")} == passes
 

@@ -54,7 +54,7 @@ def test_an_error_that_remains_gives_status_1_and_the_file():
 
 
 def test_failed_verification_gives_status_1_and_no_file(monkeypatch):
-    monkeypatch.setattr("onnxpad._verify.rewrites.identical", lambda *_: False)
+    monkeypatch.setattr("onnxpad._trials.rewrites.identical", lambda *_: False)
     result = cli("fix", "m.onnx", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["findings"][0]["code"] == "verification-failed"

@@ -10,10 +10,10 @@ from graphs import REFLECT, ROOT, WRAP, codes, feeds_for, fix, ops, parse
 from native_cases import assert_hostile_cases_are_refused, custom_pad, wrong_cases
 
 import onnxpad
-from onnxpad._padding import Mode
+from onnxpad._meaning.pad import Mode
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import Worker
-from onnxpad._verify.reference import identical
+from onnxpad._trials.reference import identical
 
 
 @pytest.mark.parametrize("name", runtimes.ORT_CPU)

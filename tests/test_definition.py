@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from onnxpad._padding import Mode, apply, why_invalid
+from onnxpad._meaning.pad import Mode, apply, why_invalid
 
 
 def padded(values, mode, begin, end):

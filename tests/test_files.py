@@ -17,7 +17,7 @@ import pytest
 from graphs import REFLECT, ops, parse
 
 import onnxpad
-from onnxpad._graph import load, save
+from onnxpad._files import load, save
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 

@@ -11,15 +11,15 @@ from form_runs import distinct_forms, faults
 from graphs import fix, ops
 from random_pads import pad_model, random_pads
 
+from onnxpad._files.convert import to_ir
+from onnxpad._files.weights import Weights
 from onnxpad._forms.choice import CUSTOM_OP, FORMS, Goal, build
-from onnxpad._graph.convert import to_ir
-from onnxpad._graph.weights import Weights
-from onnxpad._padding import Axis, Mode, Pad
-from onnxpad._passes.survey import survey
+from onnxpad._meaning.pad import Axis, Mode, Pad
+from onnxpad._read.survey import survey
 from onnxpad._runtime.job import Job
 from onnxpad._targets import Target
-from onnxpad._verify.reference import Evaluator, identical
-from onnxpad._verify.rewrites import trial
+from onnxpad._trials.reference import Evaluator, identical
+from onnxpad._trials.rewrites import trial
 
 ON_CPU = Goal((Target("ort-cpu"),))
 PADS = {"ort-cpu": 200, "ort-webgpu": 80, "ort-web": 30, "ort-web@1.22": 20, "opencv@4": 200}

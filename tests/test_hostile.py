@@ -11,7 +11,7 @@ import pytest
 from graphs import REFLECT, ROOT, command, parse
 
 import onnxpad
-from onnxpad._graph import protos
+from onnxpad._files import protos
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 

@@ -20,7 +20,7 @@ from native_cases import (
     wrong_cases,
 )
 
-from onnxpad._padding import Mode
+from onnxpad._meaning.pad import Mode
 from onnxpad._runtime.worker import Worker
 
 

@@ -12,9 +12,9 @@ import runtimes
 from graphs import ROOT, command
 
 from onnxpad import _targets
-from onnxpad._op import Op
-from onnxpad._padding import Axis, Mode, Pad
-from onnxpad._probe import ops_of_case, probe
+from onnxpad._api.probe import ops_of_case, probe
+from onnxpad._meaning.op import Op
+from onnxpad._meaning.pad import Axis, Mode, Pad
 from onnxpad._targets import RUNTIMES, Target, objections
 from onnxpad._targets.limit import Effect, Limit, Measured, pad_case
 

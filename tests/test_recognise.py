@@ -8,9 +8,9 @@ from graphs import codes, feeds_for, fix, ops, parse, the_pad
 from random_pads import random_pads
 
 import onnxpad
-from onnxpad._graph.edit import MARK
-from onnxpad._verify.reference import Evaluator, identical
-from onnxpad._verify.rewrites import trial
+from onnxpad._edit.editor import MARK
+from onnxpad._trials.reference import Evaluator, identical
+from onnxpad._trials.rewrites import trial
 
 NUMBERS = {"m3": -3, "m2": -2, "m1": -1, "zero": 0, "one": 1, "two": 2, "three": 3}
 NUMBERS |= {"end": 2**63 - 1, "front": -(2**63)}

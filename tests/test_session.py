@@ -15,7 +15,7 @@ from graphs import REFLECT, WRAP, command, feeds_for, fix, parse
 import onnxpad
 from onnxpad._runtime import blocked, profile
 from onnxpad._runtime.job import Job
-from onnxpad._verify.reference import identical
+from onnxpad._trials.reference import identical
 
 ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder")

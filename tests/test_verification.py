@@ -3,10 +3,10 @@ import pytest
 from graphs import REFLECT, WRAP, fix, parse
 
 import onnxpad
+from onnxpad._edit.editor import Editor
 from onnxpad._forms import choice
-from onnxpad._graph.edit import Editor
-from onnxpad._graph.lines import amounts_of
 from onnxpad._passes import fuse
+from onnxpad._read.runs import amounts_of
 
 EDGE = """(float[1,n] x) => (float[1,?] y) <int64[2] p = {2,1}, int64[1] a = {1}> {
     t = Pad <mode = "edge"> (x, p, "", a)
@@ -55,7 +55,7 @@ def test_a_wrong_reading_is_caught(monkeypatch, tmp_path):
     def swapped(*arguments):
         return (found := amounts_of(*arguments)) and found[::-1]
 
-    monkeypatch.setattr("onnxpad._graph.lines.amounts_of", swapped)
+    monkeypatch.setattr("onnxpad._read.runs.amounts_of", swapped)
     model = "(float[3] x) => (float[4] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"
     assert_caught(model, tmp_path, "the definition")
 

@@ -135,9 +135,9 @@ def fix(
     """
     try:
         with _progress() as progress:
+            from onnxpad._api.fix import run_fix
             from onnxpad._cli.arguments import read_inputs
             from onnxpad._forms.choice import Goal
-            from onnxpad._pipeline import run_fix
             from onnxpad._targets import DEFAULT, parse
 
             goal = Goal(parse(targets or DEFAULT), any_size, custom_op)
@@ -167,9 +167,9 @@ def check(*, model: Path, targets: tuple[str, ...], as_json: bool) -> bool:
     """
     with _progress() as progress:
         progress("Reading the model")
-        from onnxpad import _pipeline
+        from onnxpad._api import fix
 
-        report = _pipeline.check(model, target=targets or None)
+        report = fix.check(model, target=targets or None)
     return _show(report, model, as_json=as_json, fixed=False)
 
 
@@ -210,7 +210,7 @@ def run(
     """
     with _progress() as progress:
         progress("Running the model")
-        from onnxpad import _run
+        from onnxpad._api import run as _run
         from onnxpad._cli import render_runs
         from onnxpad._cli.arguments import read_inputs
         from onnxpad._targets import DEFAULT
@@ -236,7 +236,7 @@ def list_targets(*, probe: bool, as_json: bool) -> bool:
     probes = []
     if probe:
         with _progress() as progress:
-            from onnxpad._probe import probe_installed
+            from onnxpad._api.probe import probe_installed
 
             probes = probe_installed(progress)
     ok = all(row.agrees for runtime in probes for row in runtime.limits)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpad._padding import Array
+from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError, brief, printable
-from onnxpad._verify.inputs import Sized
+from onnxpad._trials.inputs import Sized
 
 
 def read_inputs(arrays: Sequence[str], shapes: Sequence[str]) -> dict[str, Array | Sized]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from onnxpad._cli.render import count, findings, grid, say
 
 if TYPE_CHECKING:
-    from onnxpad._probe import Probe
-    from onnxpad._run import RunReport
+    from onnxpad._api.probe import Probe
+    from onnxpad._api.run import RunReport
 
 
 def run_report(report: RunReport, model: Path) -> None:

@@ -7,8 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._forms.builder import END, Builder, Int
-from onnxpad._padding import Pad
+from onnxpad._forms.small_graph import END, Builder, Int
+from onnxpad._meaning.pad import Pad
 
 _MOST_STORED = 4096
 

@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._forms.builder import Builder, Unavailable
+from onnxpad._analysis.inference import Fact
+from onnxpad._analysis.symbols import Symbol
+from onnxpad._analysis.values import Facts
+from onnxpad._files.weights import Weights
 from onnxpad._forms.gather import gather_borders, gather_whole
 from onnxpad._forms.pad_node import custom_op, pad_and_slice, pad_node, pad_one_more
 from onnxpad._forms.slice_concat import Flip, slice_concat
+from onnxpad._forms.small_graph import Builder, Unavailable
 from onnxpad._forms.widened import Write, widened
-from onnxpad._graph.describe import data_nodes, describe
-from onnxpad._graph.facts import Facts
-from onnxpad._graph.inference import Fact
-from onnxpad._graph.symbols import Symbol
-from onnxpad._graph.weights import Weights
-from onnxpad._op import Op, Trait
-from onnxpad._padding import LONGEST, Pad, RunTime, high
+from onnxpad._meaning.op import Op, Trait
+from onnxpad._meaning.pad import LONGEST, Pad, RunTime, high
+from onnxpad._read.describe import data_nodes, describe
 from onnxpad._targets import Objection, Target, objections, standard
 from onnxpad._targets.limit import Effect
 

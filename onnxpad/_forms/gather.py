@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._forms.border import border
-from onnxpad._forms.builder import Builder, Int, Unavailable, resized, split
-from onnxpad._padding import FILL, Array, Axis, Mode, Pad, source_indices
+from onnxpad._forms.small_graph import Builder, Int, Unavailable, resized, split
+from onnxpad._meaning.pad import FILL, Array, Axis, Mode, Pad, source_indices
 
 _MOST_STORED = 1 << 16
 

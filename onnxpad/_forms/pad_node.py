@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._forms.builder import Builder, Int, Unavailable, crop, split
-from onnxpad._graph.edit import int64s
-from onnxpad._op import CUSTOM_DOMAIN
-from onnxpad._padding import Axis, Mode, Pad
+from onnxpad._edit.editor import int64s
+from onnxpad._forms.small_graph import Builder, Int, Unavailable, crop, split
+from onnxpad._meaning.op import CUSTOM_DOMAIN
+from onnxpad._meaning.pad import Axis, Mode, Pad
 
 
 def pad_node(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:

@@ -16,7 +16,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from onnxpad._forms.border import border
-from onnxpad._forms.builder import (
+from onnxpad._forms.small_graph import (
     END,
     MOST_INPUTS,
     Builder,
@@ -26,7 +26,7 @@ from onnxpad._forms.builder import (
     crop,
     resized,
 )
-from onnxpad._padding import Amount, Axis, Mode, Pad, high
+from onnxpad._meaning.pad import Amount, Axis, Mode, Pad, high
 
 _MOST_BY_ELEMENT = 16
 _MOST_OVERSHOOT = 64

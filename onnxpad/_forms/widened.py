@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._forms.builder import Builder, Unavailable
-from onnxpad._padding import Pad, decode_fill, encode_fill
+from onnxpad._forms.small_graph import Builder, Unavailable
+from onnxpad._meaning.pad import Pad, decode_fill, encode_fill
 
 Write = Callable[[Builder, ir.Value, Pad], ir.Value]
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpad._graph import folding
-from onnxpad._graph.convert import all_nodes, subgraphs
-from onnxpad._graph.edit import Editor, int64s
-from onnxpad._graph.facts import has_axes, is_pad
-from onnxpad._graph.sites import Site
-from onnxpad._graph.symbols import Symbol
+from onnxpad._analysis import folding
+from onnxpad._analysis.symbols import Symbol
+from onnxpad._analysis.values import has_axes, is_pad
+from onnxpad._edit.editor import Editor, int64s
+from onnxpad._files.convert import all_nodes, subgraphs
+from onnxpad._read.pads import Site
 
 _MARK = "/amounts/"
 _MOST_TRIED = 16

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._graph.describe import int_list
-from onnxpad._graph.edit import Editor, pad_label
-from onnxpad._graph.facts import Facts
-from onnxpad._graph.sites import Site
-from onnxpad._padding import Array, Mode, Pad, encode_fill
+from onnxpad._analysis.values import Facts
+from onnxpad._edit.editor import Editor, pad_label
+from onnxpad._meaning.pad import Array, Mode, Pad, encode_fill
 from onnxpad._passes.log import Fusion, Log
 from onnxpad._passes.rewrite import is_single_pad
+from onnxpad._read.describe import int_list
+from onnxpad._read.pads import Site
 from onnxpad._report import Finding
 
 _POOLS = ("AveragePool", "MaxPool")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from onnxpad._edit.editor import pad_label
 from onnxpad._forms.choice import Form
-from onnxpad._graph.edit import pad_label
-from onnxpad._graph.sites import Site
-from onnxpad._padding import Pad
+from onnxpad._meaning.pad import Pad
+from onnxpad._read.pads import Site
 from onnxpad._report import Finding
 
 Outcome = Literal[

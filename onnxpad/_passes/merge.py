@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxpad._edit.editor import Editor
 from onnxpad._forms.choice import Cost, Goal
-from onnxpad._graph.edit import Editor
-from onnxpad._graph.sites import Site
-from onnxpad._padding import LONGEST, Axis, Mode, Pad
+from onnxpad._meaning.pad import LONGEST, Axis, Mode, Pad
 from onnxpad._passes.log import Log
 from onnxpad._passes.rewrite import form_for, is_single_pad
+from onnxpad._read.pads import Site
 
 _MOST_AT_ONCE = 64
 

@@ -10,8 +10,8 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 
-from onnxpad._graph import protos
-from onnxpad._graph.inference import schema
+from onnxpad._analysis.inference import schema
+from onnxpad._files import protos
 from onnxpad._report import OnnxPadError, brief, printable
 
 _HELD = "onnxpad.held"

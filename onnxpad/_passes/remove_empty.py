@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxpad._graph.edit import Editor
-from onnxpad._graph.sites import Site
+from onnxpad._edit.editor import Editor
 from onnxpad._passes.log import Log
+from onnxpad._read.pads import Site
 
 
 def remove_empty(sites: list[Site], editor: Editor, log: Log) -> list[Site]:

@@ -12,14 +12,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from onnxpad._analysis.values import Facts, has_axes, is_pad
+from onnxpad._edit.editor import Editor, pad_label
 from onnxpad._forms.choice import CUSTOM_OP, PAD_NODE_FORMS, Form, Goal, choose, cost
-from onnxpad._graph.edit import Editor, pad_label
-from onnxpad._graph.extract import extract
-from onnxpad._graph.facts import Facts, has_axes, is_pad
-from onnxpad._graph.sites import Site
 from onnxpad._passes.amounts import Amounts
 from onnxpad._passes.log import Log, Outcome, Reading
-from onnxpad._passes.survey import around, ops_of
+from onnxpad._read.extract import extract
+from onnxpad._read.pads import Site
+from onnxpad._read.survey import around, ops_of
 from onnxpad._report import Finding
 
 

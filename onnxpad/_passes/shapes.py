@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxpad._graph.convert import walk
-from onnxpad._graph.facts import Facts, is_pad
-from onnxpad._graph.symbols import Integer, Symbol
+from onnxpad._analysis.symbols import Integer, Symbol
+from onnxpad._analysis.values import Facts, is_pad
+from onnxpad._files.convert import walk
 
 
 def restore_shapes(facts: Facts) -> None:

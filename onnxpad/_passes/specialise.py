@@ -12,10 +12,10 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from onnxpad._graph.calls import attribute_key
-from onnxpad._graph.convert import walk
-from onnxpad._graph.edit import Editor
-from onnxpad._graph.facts import Facts, is_pad
+from onnxpad._analysis.calls import attribute_key
+from onnxpad._analysis.values import Facts, is_pad
+from onnxpad._edit.editor import Editor
+from onnxpad._files.convert import walk
 
 MOST_FUNCTIONS = 10_000
 

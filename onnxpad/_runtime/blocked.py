@@ -17,15 +17,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxpad._analysis.values import has_axes
+from onnxpad._edit.editor import Editor, int64s
+from onnxpad._files import protos
+from onnxpad._files.convert import all_nodes, to_ir, to_proto
+from onnxpad._files.load import Source, load
 from onnxpad._forms.choice import CUSTOM_OP, Form, build
-from onnxpad._graph import protos
-from onnxpad._graph.convert import all_nodes, to_ir, to_proto
-from onnxpad._graph.edit import Editor, int64s
-from onnxpad._graph.facts import has_axes
-from onnxpad._graph.load import Source, load
-from onnxpad._graph.sites import Site
 from onnxpad._passes.rewrite import is_single_pad
-from onnxpad._passes.survey import survey
+from onnxpad._read.pads import Site
+from onnxpad._read.survey import survey
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
 from onnxpad._targets import DEFAULT

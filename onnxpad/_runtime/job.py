@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from onnxpad._padding import Array
+from onnxpad._meaning.pad import Array
 from onnxpad._runtime.profile import Step
 
 

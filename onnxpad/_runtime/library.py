@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from onnxpad._graph import protos
-from onnxpad._op import CUSTOM_DOMAIN
+from onnxpad._files import protos
+from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._report import OnnxPadError
 
 _NAMES = ("libonnxpad.so", "libonnxpad.dylib", "onnxpad.dll")

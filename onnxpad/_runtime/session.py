@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from onnxpad import _targets
-from onnxpad._graph.load import ModelLike, load
+from onnxpad._files.load import ModelLike, load
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
 from onnxpad._runtime.blocked import open_blocked

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
-from onnxpad._op import CUSTOM_PAD, Op, Trait
+from onnxpad._meaning.op import CUSTOM_PAD, Op, Trait
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._targets import (
     opencv,

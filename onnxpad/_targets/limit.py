@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Literal
 
-from onnxpad._op import Op
+from onnxpad._meaning.op import Op
 
 
 class Applies(IntEnum):

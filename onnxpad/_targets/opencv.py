@@ -1,7 +1,7 @@
 """OpenCV's dnn module. Version 5 has a new engine, with other limits than version 4."""
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import (
     EMPTY_FLIP_CASE,

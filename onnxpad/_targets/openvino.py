@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import RUN_TIME_FILL_CASE, Effect, Limit, Runtime, case, pad_case
 

@@ -1,7 +1,7 @@
 """onnxruntime's CPU provider, and the graph optimiser that runs before every provider."""
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import Effect, Limit, Measured, Runtime, case, pad_case
 

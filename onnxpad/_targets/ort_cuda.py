@@ -1,6 +1,6 @@
 """onnxruntime's CUDA provider, from its kernel registry and source. Never run on a GPU."""
 
-from onnxpad._padding import Mode
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime

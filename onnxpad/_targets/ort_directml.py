@@ -1,6 +1,6 @@
 """onnxruntime's DirectML provider, from its source. Never run."""
 
-from onnxpad._padding import Mode
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.delegating import declined, provider
 from onnxpad._targets.limit import Effect, Limit, Read

@@ -1,7 +1,7 @@
 """The default import of onnxruntime-web, whose WebGPU kernels ("JSEP") are in TypeScript."""
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import (

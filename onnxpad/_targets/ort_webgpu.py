@@ -1,7 +1,7 @@
 """onnxruntime's WebGPU provider: the Python plugin, and `onnxruntime-web/webgpu` in a browser."""
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import Effect, Limit, Runtime, case, pad_case, slice_case

@@ -1,7 +1,7 @@
 """For a runtime that the table does not list: only what nearly every runtime takes."""
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import Effect, Limit, Runtime

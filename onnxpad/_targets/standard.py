@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import onnx
 
-from onnxpad._op import CUSTOM_PAD, Op, Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import CUSTOM_PAD, Op, Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import Effect, Limit, When
 

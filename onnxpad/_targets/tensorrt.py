@@ -1,7 +1,7 @@
 """TensorRT's ONNX parser, from its source. Never run."""
 
-from onnxpad._op import Trait
-from onnxpad._padding import Mode
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 

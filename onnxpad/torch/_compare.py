@@ -17,14 +17,14 @@ import numpy as np
 import onnx
 import torch
 
+from onnxpad._api.fix import run_fix
 from onnxpad._forms.choice import Goal
-from onnxpad._padding import Array
-from onnxpad._pipeline import run_fix
+from onnxpad._meaning.pad import Array
 from onnxpad._report import Finding, OnnxPadError, Severity, Verification, brief
 from onnxpad._runtime.job import Answer, Job
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import DEFAULT
-from onnxpad._verify.on_target import installed_as
+from onnxpad._trials.on_target import installed_as
 from onnxpad.torch import _sizes
 from onnxpad.torch._subject import Subject, as_array
 

@@ -14,11 +14,11 @@ import onnx_ir as ir
 import torch
 
 from onnxpad import _targets
+from onnxpad._api.fix import Targets, parse_opset, run_fix
+from onnxpad._api.result import Result
+from onnxpad._files.save import check_destination
 from onnxpad._forms.choice import Goal
-from onnxpad._graph.save import check_destination
-from onnxpad._pipeline import Targets, parse_opset, run_fix
 from onnxpad._report import MissingExtra, OnnxPadError
-from onnxpad._result import Result
 from onnxpad.torch._any_rank import any_rank
 from onnxpad.torch._compare import compare
 from onnxpad.torch._subject import Subject

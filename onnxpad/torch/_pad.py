@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from onnxpad._padding import Mode
+from onnxpad._meaning.pad import Mode
 from onnxpad.torch import _kernel
 from onnxpad.torch._kernel import Fill, checked_mode
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from onnxpad._padding import Array
+from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError
 
 

@@ -1,0 +1,1 @@
+"""What is certain about each value of a model: its type, its sizes and small contents."""

@@ -1,0 +1,284 @@
+"""Evaluates the ops that exporters compute amounts with, on small tensors.
+
+An integer tensor is an array of objects, each an int or a Symbol, so a vector that is known in
+part is followed element by element. Other tensors are folded only when constant.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._analysis.symbols import ARITHMETIC, Algebra, Integer, Symbol, bounds
+from onnxpad._meaning.pad import Array
+
+MOST_ELEMENTS = 128
+"""No larger tensor is folded, so a model cannot make us allocate."""
+
+INDEX_BITS = {ir.DataType.INT32: 32, ir.DataType.INT64: 64}
+
+Attributes = Mapping[str, Any]
+Inputs = Sequence[Array | None]
+
+
+class Unfoldable(Exception):
+    """The result is too large, or depends on something unknown."""
+
+
+# The others come from a malformed node, which the checker and the runtime will name.
+_CANNOT_FOLD = (
+    Unfoldable,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    AssertionError,
+)
+
+
+def as_content(array: Array, dtype: ir.DataType | None) -> Array:
+    return array.astype(object) if dtype in INDEX_BITS else array
+
+
+def is_constant(content: Array) -> bool:
+    return content.dtype != object or not any(isinstance(e, Symbol) for e in content.flat)
+
+
+def integers(value: Array | Sequence[int] | None) -> list[int]:
+    array = np.asarray(value)
+    if value is None or not is_constant(array):
+        raise Unfoldable
+    return [int(element) for element in array.flat]
+
+
+def operand(inputs: Inputs, index: int, attributes: Attributes, name: str) -> Any:
+    """What later opsets take as an input and earlier ones as an attribute."""
+    given = inputs[index] if index < len(inputs) else None
+    return attributes.get(name) if given is None else given
+
+
+def slice_arguments(
+    inputs: Inputs, attributes: Attributes
+) -> list[tuple[int, Integer, Integer, int]]:
+    """(axis, start, stop, step) for each axis of a Slice."""
+    starts, stops, axes, steps = (
+        operand(inputs, index, attributes, name)
+        for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    if starts is None or stops is None:
+        raise Unfoldable
+    starts, stops = np.ravel(starts).tolist(), np.ravel(stops).tolist()
+    axes = list(range(len(starts))) if axes is None else integers(axes)
+    steps = [1] * len(starts) if steps is None else integers(steps)
+    if not len(starts) == len(stops) == len(axes) == len(steps) or 0 in steps:
+        raise Unfoldable
+    return list(zip(axes, starts, stops, steps, strict=True))
+
+
+def slice_range(size: int, start: int, stop: int, step: int) -> range:
+    """The positions that a Slice reads. ONNX clamps a backward start where Python does not."""
+    if step < 0 and size:
+        start = max(start, -size)
+    return range(size)[start:stop:step]
+
+
+def _slice(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+    for axis, start, stop, step in slice_arguments(inputs, attributes):
+        if not isinstance(start, int) or not isinstance(stop, int):
+            raise Unfoldable
+        x = x.take(np.array(slice_range(x.shape[axis], start, stop, step), np.intp), axis)
+    return x
+
+
+def _reshape(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+    sizes = integers(operand(inputs, 1, attributes, "shape"))
+    copies = not attributes.get("allowzero")
+    return x.reshape([x.shape[i] if size == 0 and copies else size for i, size in enumerate(sizes)])
+
+
+def _squeeze(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+    axes = operand(inputs, 1, attributes, "axes")
+    return x.squeeze(None if axes is None else tuple(integers(axes)))
+
+
+def _small(shape: Sequence[int]) -> tuple[int, ...]:
+    if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+        raise Unfoldable
+    return tuple(shape)
+
+
+def _expand(x: Array, inputs: Inputs, _: Attributes) -> Array:
+    return np.broadcast_to(x, _small(np.broadcast_shapes(x.shape, _small(integers(inputs[1])))))
+
+
+def _range(_: Array, inputs: Inputs, __: Attributes) -> Array:
+    if any(value is None or value.dtype != object for value in inputs):
+        raise Unfoldable
+    values = range(*(integers(value)[0] for value in inputs))
+    return np.array(values if _small([len(values)]) else [], object)
+
+
+def _constant_of_shape(shape: Array, _: Inputs, attributes: Attributes) -> Array:
+    tensor = attributes.get("value") or ir.tensor(np.zeros(1, np.float32))
+    value = as_content(tensor.numpy(), tensor.dtype).reshape(())
+    return np.broadcast_to(value, _small(integers(shape)))
+
+
+def _equal(a: Array, inputs: Inputs, _: Attributes) -> Array:
+    def same(x: Integer, y: Integer) -> bool:
+        if x == y or bounds(x)[1] < bounds(y)[0] or bounds(y)[1] < bounds(x)[0]:
+            return x == y
+        raise Unfoldable
+
+    compare = np.frompyfunc(same, 2, 1) if a.dtype == object else np.equal
+    return np.asarray(compare(a, np.asarray(inputs[1])), bool)
+
+
+def _present(inputs: Inputs) -> list[Array]:
+    return [value for value in inputs if value is not None]
+
+
+_MOVES: dict[str, Callable[[Array, Inputs, Attributes], Any]] = {
+    "Identity": lambda x, _, __: x,
+    "Concat": lambda _, inputs, given: np.concatenate(_present(inputs), given["axis"]),
+    "Reshape": _reshape,
+    "Flatten": lambda x, _, given: x.reshape(math.prod(x.shape[: given.get("axis", 1)]), -1),
+    "Squeeze": _squeeze,
+    "Unsqueeze": lambda x, inputs, given: np.expand_dims(
+        x, tuple(integers(operand(inputs, 1, given, "axes")))
+    ),
+    "Transpose": lambda x, _, given: x.transpose(given.get("perm")),
+    "Slice": _slice,
+    "Gather": lambda x, inputs, given: np.asarray(
+        x.take(
+            np.array(integers(inputs[1]), np.intp).reshape(np.shape(inputs[1])),  # type: ignore[arg-type]
+            given.get("axis", 0),
+        ),
+        x.dtype,
+    ),
+    "Expand": _expand,
+    "Tile": lambda x, inputs, _: np.tile(x, _small(integers(inputs[1]))),
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "Equal": _equal,
+    "Where": lambda _, inputs, __: np.where(*_present(inputs)),
+}
+
+# Exactly rounded on every runtime, which the transcendental functions are not.
+_ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
+}
+_LOGIC: dict[str, Callable[..., Any]] = {
+    "Less": np.less,
+    "Greater": np.greater,
+    "LessOrEqual": np.less_equal,
+    "GreaterOrEqual": np.greater_equal,
+    "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+}
+
+FOLDABLE = frozenset({*_MOVES, *_ON_CONSTANTS, *_LOGIC, *ARITHMETIC, "Cast", "CastLike"})
+
+
+def fold(
+    op: str,
+    inputs: Inputs,
+    dtypes: Sequence[ir.DataType | None],
+    attributes: Attributes,
+    algebra: Algebra,
+) -> tuple[Array, ir.DataType] | None:
+    """The content and type of the node's output, or None if it cannot be worked out."""
+    try:
+        with np.errstate(all="ignore"):
+            content, dtype = _evaluate(op, inputs, dtypes, attributes, algebra)
+        _small(content.shape)
+    except _CANNOT_FOLD:
+        return None
+    if dtype is None or (content.dtype == object) != (dtype in INDEX_BITS):
+        return None
+    if dtype in INDEX_BITS and not all(type(e) in (int, Symbol) for e in content.flat):
+        return None
+    return content, dtype
+
+
+def _evaluate(
+    op: str,
+    inputs: Inputs,
+    dtypes: Sequence[ir.DataType | None],
+    attributes: Attributes,
+    algebra: Algebra,
+) -> tuple[Array, ir.DataType | None]:
+    first, dtype = inputs[0], dtypes[-1 if op in ("Where", "CastLike") else 0]
+    if first is None or dtype is None or attributes.get("broadcast"):
+        raise Unfoldable
+    if op in ("Cast", "CastLike"):
+        dtype = ir.DataType(attributes["to"]) if op == "Cast" else dtype
+        return _cast(first, dtype, algebra), dtype
+    if op in _MOVES:
+        if op == "ConstantOfShape":
+            dtype = attributes["value"].dtype if "value" in attributes else ir.DataType.FLOAT
+        result = np.asarray(_MOVES[op](first, inputs, attributes))
+        return result, ir.DataType.BOOL if op == "Equal" else dtype
+    operands = _present(inputs)
+    if op in _LOGIC and all(map(is_constant, operands)):
+        return np.asarray(_LOGIC[op](*operands), bool), ir.DataType.BOOL
+    if dtype in INDEX_BITS:
+        return _integer_arithmetic(op, operands, attributes, algebra, INDEX_BITS[dtype]), dtype
+    if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and len(operands) <= 2:
+        function = _ON_CONSTANTS[op]
+        if function.nin == len(operands):  # type: ignore[attr-defined]
+            return np.asarray(function(*operands)), dtype
+    raise Unfoldable
+
+
+def _integer_arithmetic(
+    op: str, operands: list[Array], attributes: Attributes, algebra: Algebra, bits: int
+) -> Array:
+    def each(name: str, a: Any, b: Any) -> Array:
+        _small(np.broadcast_shapes(np.shape(a), np.shape(b)))
+        function = np.frompyfunc(lambda x, y: algebra.apply(name, x, y, bits), 2, 1)
+        return np.asarray(function(a, b), object)
+
+    x = operands[0]
+    if op == "Neg":
+        return each("Sub", 0, x)
+    if op == "Abs":
+        return each("Max", each("Max", x, each("Sub", 0, x)), 0)
+    if attributes.get("fmod") and any(bounds(e)[0] < 0 for array in operands for e in array.flat):
+        return each("Sub", x, each("Mul", each("Div", x, operands[1]), operands[1]))
+    if op not in ARITHMETIC:
+        raise Unfoldable
+    return functools.reduce(lambda a, b: each(op, a, b), operands)
+
+
+def _cast(x: Array, dtype: ir.DataType, algebra: Algebra) -> Array:
+    if x.dtype == object and dtype in INDEX_BITS:
+        narrow = np.frompyfunc(lambda element: algebra.narrow(element, INDEX_BITS[dtype]), 1, 1)
+        return np.asarray(narrow(x), object)
+    if x.dtype == object:
+        x = np.array(integers(x), np.int64).reshape(x.shape)
+    if x.dtype.kind not in "fiub" or dtype.numpy().kind not in "fiub":
+        raise Unfoldable
+    converted = x.astype(dtype.numpy())
+    # Runtimes disagree on a number that the new type cannot hold.
+    if converted.dtype.kind in "iu" and not np.array_equal(converted, np.trunc(x.astype(float))):
+        raise Unfoldable
+    return as_content(converted, dtype)

@@ -1,0 +1,315 @@
+"""What is certain about every value of a model, worked out in one pass.
+
+Shapes and small integer vectors are followed together, since each needs the other. Sizes come from
+the model's inputs alone: those in `value_info` are often stale, and a rewrite built on one would
+be silently wrong. A declared type or rank is used only where inference has none.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._analysis import calls, folding, symbols
+from onnxpad._analysis.inference import Fact, Inference, dims_of
+from onnxpad._files.convert import quiet, subgraphs
+from onnxpad._files.weights import Weights
+from onnxpad._meaning.op import CUSTOM_DOMAIN
+from onnxpad._meaning.pad import Array
+
+_LITERALS = {"value_int": np.int64, "value_ints": np.int64}
+_LITERALS |= {"value_float": np.float32, "value_floats": np.float32}  # type: ignore[dict-item]
+
+
+def is_pad(node: ir.Node) -> bool:
+    return node.op_type == "Pad" and node.domain in ("", CUSTOM_DOMAIN)
+
+
+class Facts:
+    """`given` holds facts about the main graph's inputs that the model cannot express."""
+
+    @quiet()
+    def __init__(
+        self, model: ir.Model, weights: Weights, given: Mapping[ir.Value, Fact] | None = None
+    ) -> None:
+        self.model = model
+        self.opset = model.opset_imports.get("", 0)
+        self.callers = calls.callers_of(model)
+        self._weights = weights
+        self._facts: dict[ir.Value, Fact] = {}
+        self._tensors: dict[ir.Value, ir.TensorProtocol] = {}
+        self._attributes: dict[ir.Node, dict[str, ir.Attr]] = {}
+        self._algebra = symbols.Algebra()
+        self._inference = Inference()
+        self._results: dict[Hashable, list[Fact]] = {}
+        self._depth = 0
+
+        inputs = [(given or {}).get(v) or _declared(v, sizes=True) for v in model.graph.inputs]
+        self._visit_graph(model.graph, inputs, {})
+        self._visit_functions()
+
+    def __getitem__(self, value: ir.Value | None) -> Fact:
+        return self._facts.get(value, _NOTHING) if value is not None else _NOTHING
+
+    def learn(self, value: ir.Value, fact: Fact) -> None:
+        self._facts[value] = fact
+
+    def assume_vector(self, value: ir.Value, count: int) -> list[symbols.Integer]:
+        """Name the elements of an int64 vector whose length only the node that reads it tells."""
+        elements: list[symbols.Integer] = [symbols.unknown(64) for _ in range(count)]
+        self.learn(value, Fact(ir.DataType.INT64, (count,), np.array(elements, object)))
+        return elements
+
+    def attributes(self, node: ir.Node) -> dict[str, Any]:
+        """The node's attributes. One that differs between the calls of its function is None."""
+        found = self._attributes.get(node, node.attributes)
+        return {name: attribute.value for name, attribute in found.items()}
+
+    def stored(self, value: ir.Value | None, most_elements: int) -> Array | None:
+        """The value if it is constant, reading it from the weights if it is not too large."""
+        tensor = self._tensors.get(value) if value is not None else None
+        if tensor is not None and folding.MOST_ELEMENTS < tensor.size <= most_elements:
+            return self._weights.read(tensor)
+        return self[value].constant
+
+    def is_constant(self, value: ir.Value) -> bool:
+        return value in self._tensors or self[value].constant is not None
+
+    def callee(self, node: ir.Node) -> ir.Function | None:
+        return self.model.functions.get(node.op_identifier()) if self.model.functions else None
+
+    def call(self, node: ir.Node) -> calls.Call:
+        """What a call tells its function: its arguments, less their symbols, and attributes."""
+        function = self.callee(node)
+        assert function is not None
+        arguments = [calls.forget_symbols(self[value]) for value in node.inputs]
+        arguments += [_NOTHING] * (len(function.inputs) - len(arguments))
+        defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+        return arguments, defaults | dict(self._attributes.get(node, node.attributes))
+
+    def _visit_functions(self) -> None:
+        """Leave in each body the facts that hold for all of its calls."""
+        # Working out one function's results overwrites the facts of those that it calls.
+        for function in reversed(self.callers):
+            given = [self.call(node) for node in self.callers[function]]
+            arguments = [
+                calls.join(facts) for facts in zip(*(call[0] for call in given), strict=False)
+            ]
+            self._visit_graph(function.graph, arguments, calls.common_attributes(function, given))
+
+    def _visit_graph(
+        self, graph: ir.Graph, inputs: Sequence[Fact], bound: Mapping[str, ir.Attr]
+    ) -> list[Fact]:
+        for index, value in enumerate(graph.inputs):
+            self._record(value, inputs[index] if index < len(inputs) else _NOTHING)
+        for value in graph.initializers.values():
+            # From IR version 4, a caller may override an initializer that is also an input.
+            overridable = value.is_graph_input() and self.model.ir_version >= 4
+            if value.const_value is not None and not overridable:
+                self._record(value, self._tensor_fact(value, value.const_value))
+        for node in graph:
+            if any(attribute.is_ref() for attribute in node.attributes.values()):
+                self._attributes[node] = calls.bind(node, bound)
+                for value in node.outputs:  # a Constant may hold another tensor on this call
+                    self._tensors.pop(value, None)
+            facts = self._visit_node(node, bound)
+            for index, value in enumerate(node.outputs):
+                self._record(value, facts[index] if index < len(facts) else _NOTHING)
+        return [self[value] for value in graph.outputs]
+
+    def _record(self, value: ir.Value, fact: Fact) -> None:
+        if fact.dtype is None or fact.dims is None:
+            declared = _declared(value, sizes=False)
+            dims = declared.dims if fact.dims is None else fact.dims
+            fact = Fact(fact.dtype or declared.dtype, dims)
+        if fact.content is None and fact.dtype in folding.INDEX_BITS and fact.dims is not None:
+            sizes = [size for size in fact.dims if isinstance(size, int)]
+            if len(sizes) == len(fact.dims) <= 2 and 0 < math.prod(sizes) <= folding.MOST_ELEMENTS:
+                bits = folding.INDEX_BITS[fact.dtype]
+                elements = [symbols.unknown(bits) for _ in range(math.prod(sizes))]
+                fact = Fact(fact.dtype, fact.dims, np.array(elements, object).reshape(sizes))
+        self._facts[value] = fact
+
+    def _tensor_fact(self, value: ir.Value, tensor: ir.TensorProtocol) -> Fact:
+        try:
+            dtype, dims = tensor.dtype or None, dims_of(tensor.shape.numpy())
+        except ValueError:
+            return _NOTHING
+        self._tensors[value] = tensor
+        array = self._weights.read(tensor) if tensor.size <= folding.MOST_ELEMENTS else None
+        return Fact(dtype, dims, None if array is None else folding.as_content(array, dtype))
+
+    def _visit_node(self, node: ir.Node, bound: Mapping[str, ir.Attr]) -> Sequence[Fact]:
+        if (function := self.callee(node)) is not None:
+            return self._visit_call(node, function)
+        if node.attributes and (graphs := list(subgraphs(node))):
+            return self._visit_control_flow(node, graphs, bound)
+        given = self.attributes(node)
+        if is_pad(node):
+            return [self._padded(node, given)]
+        if not node.outputs or any(value is None for value in given.values()):
+            return ()
+        if not node.domain and (fact := self._fold(node, given)):
+            return [fact]
+        inputs = [None if value is None else self[value] for value in node.inputs]
+        attributes = list(self._attributes.get(node, node.attributes).values())
+        opset = self.model.opset_imports.get(node.domain, 0)
+        facts = self._inference.outputs(node, attributes, inputs, opset)
+        return [self._refine(node, given, facts[0]), *facts[1:]]
+
+    def _fold(self, node: ir.Node, given: Mapping[str, Any]) -> Fact | None:
+        op = node.op_type
+        if op == "Constant":
+            for name, value in given.items():
+                if name in _LITERALS:
+                    return self._tensor_fact(
+                        node.outputs[0], ir.Tensor(np.array(value, _LITERALS[name]))
+                    )
+                if hasattr(value, "tobytes"):
+                    return self._tensor_fact(node.outputs[0], value)
+            return None
+        inputs = [self[value] for value in node.inputs]
+        if op == "Shape" and inputs and inputs[0].dims is not None:
+            ends = given.get("start"), given.get("end")
+            if all(isinstance(end, int | None) for end in ends):
+                dims = inputs[0].dims[slice(*ends)]
+                return Fact(ir.DataType.INT64, (len(dims),), np.array(dims, object))
+        needed = node.inputs[:1] if op == "CastLike" else node.inputs
+        if op in folding.FOLDABLE and all(v is None or self[v].content is not None for v in needed):
+            contents, dtypes = [f.content for f in inputs], [f.dtype for f in inputs]
+            if folded := folding.fold(op, contents, dtypes, given, self._algebra):
+                return Fact(folded[1], folded[0].shape, folded[0])
+        return None
+
+    def _refine(self, node: ir.Node, given: Mapping[str, Any], fact: Fact) -> Fact:
+        """Add what onnx cannot tell from an input that is known only in part."""
+        if node.domain or not node.inputs or fact.dtype is None:
+            return fact
+        source, sizes = self[node.inputs[0]], self[node.inputs[-1]].content
+        if node.op_type in ("ConstantOfShape", "Expand") and sizes is not None and sizes.ndim == 1:
+            dims = source.dims if node.op_type == "Expand" else ()
+            if dims is not None and sizes.dtype == object:
+                return Fact(fact.dtype, _broadcast(dims, sizes.tolist()))
+        if node.op_type == "Reshape" and sizes is not None and sizes.ndim == 1:
+            if not folding.is_constant(sizes):
+                return Fact(fact.dtype, dims_of([n if n != 0 else None for n in sizes]))
+        elif node.op_type == "Slice" and source.dims is not None and len(node.inputs) > 3:
+            axes = self[node.inputs[3]].constant
+            if axes is not None and any(self[v].constant is None for v in node.inputs[1:3]):
+                cut = {int(axis) % max(len(source.dims), 1) for axis in axes.flat}
+                left = (symbols.length() if i in cut else n for i, n in enumerate(source.dims))
+                return Fact(fact.dtype, tuple(left))
+        return fact
+
+    def _padded(self, node: ir.Node, given: Mapping[str, Any]) -> Fact:
+        source, _, fill = (self[value] for value in (*node.inputs, None, None, None)[:3])
+        dtype, dims = source.dtype or fill.dtype, source.dims
+        amounts, axes = self.pad_operands(node, given)
+        if dims is None and amounts is not None and axes is None and not has_axes(node):
+            dims = dims_of([None] * (len(amounts) // 2))
+        if dims is None:
+            return Fact(dtype)
+        axes = axes if has_axes(node) else list(range(len(dims)))
+        if axes is None or not all(-len(dims) <= axis < len(dims) for axis in axes):
+            return Fact(dtype, dims_of([None] * len(dims)))
+        sizes: list[Any] = list(dims)
+        for i, axis in enumerate(axes):
+            pair = amounts[i :: len(axes)] if amounts and len(amounts) == 2 * len(axes) else [None]
+            if pair != [0, 0]:
+                terms = [sizes[axis], *pair]
+                known = all(isinstance(term, int) for term in terms)
+                sizes[axis] = dims_of([sum(terms) if known else None])[0]
+        return Fact(dtype, tuple(sizes))
+
+    def pad_operands(
+        self, node: ir.Node, given: Mapping[str, Any]
+    ) -> tuple[list[symbols.Integer] | None, list[int] | None]:
+        """A Pad's amounts and axes, each None if absent or not known."""
+        _, pads, _, axes = (self[value] for value in (*node.inputs, None, None, None, None)[:4])
+        amounts = given.get("pads", given.get("paddings"))
+        if pads.dtype in folding.INDEX_BITS and pads.content is not None:
+            amounts = pads.content.ravel().tolist()
+        elif pads.dims == (0,):
+            amounts = []
+        if not isinstance(amounts, Sequence) or any(
+            not isinstance(amount, symbols.Integer) for amount in amounts
+        ):
+            amounts = None
+        listed = axes.constant if axes.dtype in folding.INDEX_BITS else None
+        return (
+            None if amounts is None else list(amounts),
+            None if listed is None else listed.ravel().tolist(),
+        )
+
+    def _visit_call(self, node: ir.Node, function: ir.Function) -> list[Fact]:
+        arguments, attributes = self.call(node)
+        key = (
+            function,
+            *map(calls.signature, arguments),
+            *map(calls.attribute_key, attributes.values()),
+        )
+        if key not in self._results:
+            self._depth += 1
+            calls.require_shallow(self._depth)
+            self._results[key] = self._visit_graph(function.graph, arguments, attributes)
+            self._depth -= 1
+        return [calls.forget_symbols(fact) for fact in self._results[key]]
+
+    def _visit_control_flow(
+        self, node: ir.Node, graphs: list[ir.Graph], bound: Mapping[str, ir.Attr]
+    ) -> Sequence[Fact]:
+        op = "" if node.domain else node.op_type
+        given = self.attributes(node)
+        inputs: list[Fact] = []
+        if op == "Loop":  # what it carries may change shape on every turn
+            inputs = [Fact(ir.DataType.INT64), Fact(ir.DataType.BOOL)]
+            inputs += [Fact(self[value].dtype) for value in node.inputs[2:]]
+        elif op == "Scan" and self.opset >= 9 and isinstance(given.get("num_scan_inputs"), int):
+            inputs = [Fact(self[value].dtype, self[value].dims) for value in node.inputs]
+            first = max(len(inputs) - given["num_scan_inputs"], 0)
+            axes = given.get("scan_input_axes") or [0] * len(inputs)
+            for index, axis in zip(range(first, len(inputs)), axes, strict=False):
+                dims = inputs[index].dims
+                rest = dims and tuple(n for i, n in enumerate(dims) if i != axis % len(dims))
+                inputs[index] = Fact(inputs[index].dtype, rest)
+        self._depth += 1
+        calls.require_shallow(self._depth)
+        results = [self._visit_graph(graph, inputs, bound) for graph in graphs]
+        self._depth -= 1
+        if op == "If":
+            return [calls.join(facts) for facts in zip(*results, strict=False)]
+        if op in ("Loop", "Scan"):
+            return [Fact(fact.dtype) for fact in results[0][op == "Loop" :]]
+        return ()
+
+
+_NOTHING = Fact()
+
+
+def has_axes(node: ir.Node) -> bool:
+    return len(node.inputs) > 3 and node.inputs[3] is not None
+
+
+def _declared(value: ir.Value, *, sizes: bool) -> Fact:
+    dtype = value.type.dtype or None if isinstance(value.type, ir.TensorType) else None
+    if value.shape is None or (dtype is None and value.type is not None):
+        return Fact(dtype)
+    return Fact(dtype, dims_of(list(value.shape) if sizes else [None] * len(value.shape)))
+
+
+def _broadcast(
+    dims: Sequence[symbols.Integer], sizes: Sequence[symbols.Integer]
+) -> tuple[symbols.Integer, ...]:
+    def one(a: symbols.Integer, b: symbols.Integer) -> symbols.Integer:
+        wide = [n for n in dict.fromkeys((a, b)) if n != 1] or [1]
+        # A symbol may turn out to be 1, and then gives way to the other.
+        decided = wide if len(wide) == 1 else [n for n in wide if isinstance(n, int)]
+        return next((n for n in decided if symbols.bounds(n)[0] >= 0), symbols.length())
+
+    pairs = itertools.zip_longest(dims[::-1], sizes[::-1], fillvalue=1)
+    return tuple(one(a, b) for a, b in pairs)[::-1]

@@ -1,0 +1,212 @@
+"""`onnxpad run`: runs a model in a child process, and traces each pad through the profile."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import json
+import os
+import re
+import statistics
+import tempfile
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxpad._edit.editor import Editor, pad_label
+from onnxpad._files import protos
+from onnxpad._files.convert import to_ir, to_proto
+from onnxpad._files.load import load
+from onnxpad._files.save import check_destination, stage, write_atomically
+from onnxpad._meaning.pad import Array
+from onnxpad._plan.findings import findings
+from onnxpad._read.describe import data_nodes
+from onnxpad._read.survey import Survey, survey
+from onnxpad._report import Finding, OnnxPadError, printable
+from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.library import library_for
+from onnxpad._runtime.profile import Step
+from onnxpad._runtime.providers import onnxruntime
+from onnxpad._runtime.session import one_target
+from onnxpad._runtime.worker import NotInstalled, Worker
+from onnxpad._targets import DEFAULT
+from onnxpad._trials.inputs import CannotGenerate, Inputs
+from onnxpad._trials.on_target import installed_as
+
+_TIMED_RUNS = 5
+# onnxruntime adds to the name of a node that it inlines or replaces, and this survives.
+_TAG = re.compile(r"onnxpad-tag-(\d+)-")
+_HOLDS_A_GRAPH = ("If", "Loop", "Scan", "SequenceMap")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class PadRun:
+    """`providers` lists the ops that each provider ran for this pad."""
+
+    node: str
+    providers: dict[str, list[str]]
+    copies: int
+
+
+@dataclass(frozen=True)
+class RunReport:
+    target: str
+    version: str
+    findings: tuple[Finding, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...] = ()
+    pads: tuple[PadRun, ...] = ()
+    padding_share: float | None = None
+    output: str | None = None
+    error: str | None = None
+
+
+def run(
+    model: Path, target: str, given: Mapping[str, Any], output: Path | None, *, timed: bool
+) -> RunReport:
+    name, source = one_target(target).name, load(model)
+    if output is not None:
+        check_destination(output, source.weights.files)
+        if output.resolve() == model.resolve():
+            raise OnnxPadError(f"The output {printable(output)} is the model. Name an .npz file.")
+    inputs, found = Inputs(source.skeleton, given), survey(to_ir(source.skeleton), source.weights)
+    library_for(source.skeleton)  # a missing library is not the model's failure
+    with tempfile.TemporaryDirectory(prefix="onnxpad-") as folder, _start(name) as worker:
+        known = findings(found, [installed_as(worker)], advise=True)
+        labels = _tag_pads(found)
+        try:
+            [path] = stage([to_proto(found.facts.model)], source.weights, Path(folder))
+        except OSError as error:
+            raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
+        placed = None if name == DEFAULT else f"{folder}/placed.onnx"
+        job = Job(str(path), {}, placement=True, as_users_do=True, placed_graph=placed)
+        job = replace(job, repeats=1 + _TIMED_RUNS) if timed else job
+        feeds, answer = _first_that_runs(job, inputs, worker)
+        report = RunReport(name, worker.version, tuple(known), _described(feeds))
+        if answer.failure:
+            failure = re.sub(rf"{_TAG.pattern}\w*", lambda m: labels[int(m[1])], answer.failure)
+            return replace(report, error=printable(failure.replace(str(path), str(model))))
+        copies = _copies(onnx.load(placed, load_external_data=False)) if placed else {}
+    names = (value.name for value in source.skeleton.graph.output)
+    arrays = dict(itertools.chain(*map(_as_arrays, names, answer.outputs)))
+    shares = [_share(steps, copies) for steps in answer.runs[1:]]  # the first run warms up
+    if output is not None:
+        write_atomically(output, _npz(arrays))
+    return replace(
+        report,
+        outputs=_described(arrays),
+        pads=_pad_runs(labels, answer.runs[-1], copies),
+        padding_share=statistics.median(shares) if shares else None,
+        output=os.fspath(output) if output else None,
+    )
+
+
+def _start(target: str) -> Worker:
+    try:
+        return Worker(target)
+    except NotInstalled as reason:
+        onnxruntime(target)  # says what to install, if that is the cause
+        raise OnnxPadError(f"{reason}.") from None
+
+
+def _tag_pads(found: Survey) -> list[str]:
+    """Name the nodes of each pad after its index in the list of labels that is returned."""
+    groups = [data_nodes(site.nodes, site.output) for site in found.sites]
+    by_label: dict[tuple[object, str], list[ir.Node]] = defaultdict(list)
+    for nodes in (*groups, *found.others, *([node] for node in found.unreadable)):
+        by_label[nodes[-1].graph, pad_label(nodes[-1])] += nodes
+    editor = Editor(found.facts)
+    for index, nodes in enumerate(by_label.values()):
+        for node in nodes:
+            editor.rename(node, f"onnxpad-tag-{index}-")
+    return [label for _, label in by_label]
+
+
+def _pad_of(node: str) -> int | None:
+    tag = _TAG.search(node)
+    return int(tag[1]) if tag else None
+
+
+def _first_that_runs(job: Job, inputs: Inputs, worker: Worker) -> tuple[dict[str, Array], Answer]:
+    """Generated sizes are tried in turn. If none runs, the first failure is returned."""
+    failures = []
+    try:
+        for feeds in itertools.chain.from_iterable(inputs.attempts()):
+            answer = worker.run(replace(job, feeds=feeds))
+            if not answer.failure:
+                return feeds, answer
+            failures.append((feeds, answer))
+            if answer.crashed or "cannot open the model" in answer.failure:
+                break
+    except CannotGenerate as reason:
+        raise OnnxPadError(f"Give inputs with --input or --shape: {reason}.") from None
+    return failures[0]
+
+
+def _copies(placed: onnx.ModelProto) -> dict[str, set[int]]:
+    """For each node that copies between devices, the pads whose nodes it feeds or follows."""
+    beside: dict[str, set[int]] = defaultdict(set)
+    for node in protos.nodes(placed):
+        if (pad := _pad_of(node.name)) is not None:
+            for value in (*node.input, *node.output):
+                beside[value].add(pad)
+    copies = (node for node in protos.nodes(placed) if node.op_type.startswith("Memcpy"))
+    return {node.name: beside[node.input[0]] | beside[node.output[0]] for node in copies}
+
+
+def _pad_runs(
+    labels: Sequence[str], steps: Sequence[Step], copies: Mapping[str, set[int]]
+) -> tuple[PadRun, ...]:
+    providers: list[dict[str, list[str]]] = [{} for _ in labels]
+    for step in steps:
+        if (pad := _pad_of(step.node)) is not None:
+            ops = providers[pad].setdefault(step.provider, [])
+            ops += [step.op_type] * (step.op_type not in ops)
+    return tuple(
+        PadRun(label, providers[index], sum(index in pads for pads in copies.values()))
+        for index, label in enumerate(labels)
+    )
+
+
+def _share(steps: Sequence[Step], copies: Mapping[str, set[int]]) -> float:
+    leaves = [step for step in steps if step.op_type not in _HOLDS_A_GRAPH]
+    padding = [step for step in leaves if _TAG.search(step.node) or copies.get(step.node)]
+    return sum(s.microseconds for s in padding) / max(sum(s.microseconds for s in leaves), 1)
+
+
+def _as_arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
+    """A sequence becomes NAME.0, NAME.1 and so on, and a map becomes JSON text."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _as_arrays(f"{name}.{index}", item)
+    elif isinstance(value, np.ndarray):
+        yield name, value.astype(str) if value.dtype == object else value
+    else:
+        yield name, np.array(json.dumps(value))
+
+
+def _described(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
+    return tuple(Tensor(name, x.dtype.name, list(x.shape)) for name, x in arrays.items())
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    """numpy.savez would take an output named "file" for its own argument."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return content.getvalue()

@@ -1,0 +1,1 @@
+"""The patch, and the one editor that applies it."""

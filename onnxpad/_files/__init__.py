@@ -1,0 +1,1 @@
+"""Loading a model, keeping its weights aside, and saving it safely."""

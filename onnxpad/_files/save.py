@@ -1,0 +1,148 @@
+"""Writes a model so that a failure at any point leaves the old one whole, or the new one.
+
+The weights go first, under a name that no other weights have. Then one rename makes the model
+appear, and only that rename changes what the output path means.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import onnx
+
+from onnxpad._files.load import Source
+from onnxpad._files.weights import PROTOBUF_BYTES, Parked, Span, Weights, chunks, size
+from onnxpad._report import OnnxPadError, printable
+
+_ALIGNMENT = 65536  # lets every operating system map a large tensor straight from the file
+
+
+def check_destination(output: Path, weights: Collection[Path] = ()) -> None:
+    """Refuse now what would fail, or do damage, after the work is done."""
+    name, folder = printable(output), output.absolute().parent
+    if os.path.isdir(output):
+        raise OnnxPadError(f"The output {name} is a folder. Name a file.")
+    if os.path.exists(output) and not os.path.isfile(output):
+        raise OnnxPadError(f"The output {name} is not a regular file.")
+    if not os.path.isdir(folder):
+        raise OnnxPadError(f"Cannot write {name}: the folder {printable(folder)} does not exist.")
+    if not os.access(folder, os.W_OK):
+        raise OnnxPadError(f"Cannot write {name}: the folder is read-only. Name another output.")
+    if Path(os.path.realpath(output)) in weights:
+        raise OnnxPadError(f"The output {name} holds the model's weights. Name another output.")
+
+
+def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, Span]:
+    """Write the model, and return where the weights that were written to a file now lie."""
+    parked = list({id(data): data for _, data in source.weights.stubs(skeleton)}.values())
+    inline = [data for data in parked if isinstance(data, bytes)]
+    too_large = skeleton.ByteSize() + sum(len(data) + 64 for data in inline) > PROTOBUF_BYTES
+    # Weights never change, so a model fixed in place keeps the files that it has. One that was a
+    # link does not: its weights may be links too, which an ordinary file is not allowed to follow.
+    in_place = source.path is not None and source.path.resolve() == _entry(output)
+    to_copy = [d for d in parked if (too_large if isinstance(d, bytes) else not in_place)]
+    try:
+        with contextlib.ExitStack() as undo:
+            moved = _save_weights(to_copy, output, undo) if to_copy else {}
+            data = source.weights.restore(skeleton, moved).SerializeToString(deterministic=True)
+            with _staged(output, [data]) as staged:
+                if output.exists():
+                    shutil.copymode(output, staged)
+                # From here on the new weights may be in use, so they are never removed.
+                undo.pop_all()
+                os.replace(staged, output)
+    except OSError as error:
+        cause = error.strerror or error
+        raise OnnxPadError(f"Cannot write {printable(output)}: {cause}.") from None
+    return moved
+
+
+def write_atomically(output: Path, data: bytes) -> None:
+    try:
+        with _staged(output, [data]) as staged:
+            os.replace(staged, output)
+    except OSError as error:
+        raise OnnxPadError(f"Cannot write {printable(output)}: {error.strerror}.") from None
+
+
+def stage(skeletons: Sequence[onnx.ModelProto], weights: Weights, folder: Path) -> list[Path]:
+    """Put models in a temporary folder for a runtime to load, sharing one file of weights."""
+    parked = {id(data): data for model in skeletons for _, data in weights.stubs(model)}.values()
+    places = _lay_out(parked, folder / "weights")
+    with (folder / "weights").open("wb") as file:
+        file.writelines(_laid_out_bytes(parked, places))
+    paths = [folder / f"model{index}.onnx" for index in range(len(skeletons))]
+    for model, path in zip(skeletons, paths, strict=True):
+        path.write_bytes(weights.restore(model, places).SerializeToString())
+    return paths
+
+
+def _lay_out(parked: Iterable[Parked], path: Path) -> dict[int, Span]:
+    """A place in the file `path` for each tensor, by `id`."""
+    places, offset = {}, 0
+    for data in parked:
+        offset += -offset % (_ALIGNMENT if size(data) > 16 * _ALIGNMENT else 64)
+        places[id(data)] = Span(path, path.name, offset, size(data))
+        offset += size(data)
+    return places
+
+
+def _laid_out_bytes(parked: Iterable[Parked], places: dict[int, Span]) -> Iterator[bytes]:
+    written = 0
+    for data in parked:
+        place = places[id(data)]
+        yield bytes(place.offset - written)
+        yield from chunks(data)
+        written = place.offset + place.length
+
+
+def _save_weights(
+    parked: list[Parked], output: Path, undo: contextlib.ExitStack
+) -> dict[int, Span]:
+    path = output.with_name(f"{output.name}.data")
+    with _staged(path, _laid_out_bytes(parked, _lay_out(parked, path))) as staged:
+        if os.path.lexists(path) and not _same(path, staged):
+            # Some model may be using those weights: the old output, or even the input.
+            path = output.with_name(f"{output.name}.{_digest(staged)}.data")
+        if not os.path.lexists(path):
+            undo.callback(path.unlink, missing_ok=True)
+        if not _same(path, staged):
+            os.replace(staged, path)
+    return _lay_out(parked, path.absolute())
+
+
+@contextlib.contextmanager
+def _staged(destination: Path, content: Iterable[bytes]) -> Iterator[Path]:
+    """A hidden file beside `destination`, flushed to disk, and removed unless it is renamed."""
+    path = destination.with_name(f".onnxpad-{uuid.uuid4().hex[:12]}.tmp")
+    try:
+        with path.open("xb") as file:
+            file.writelines(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _same(path: Path, staged: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and filecmp.cmp(path, staged, shallow=False)
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for chunk in Span(path, path.name, 0, path.stat().st_size).chunks():
+        digest.update(chunk)
+    return digest.hexdigest()[:16]
+
+
+def _entry(path: Path) -> Path:
+    """The directory entry that `path` names: the link itself, if it is one."""
+    return path.parent.resolve() / path.name

@@ -1,1 +1,0 @@
-"""Reading, analysing, editing and writing ONNX graphs."""

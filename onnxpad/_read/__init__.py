@@ -1,0 +1,1 @@
+"""Reads the borders of a graph into sites, and changes nothing."""

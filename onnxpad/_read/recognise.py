@@ -1,0 +1,204 @@
+"""Finds pads that are written as other ops, by what each output element reads.
+
+From each node that could end a pad, the search walks back through ops that only move data. A
+tensor that all those paths meet in may be the pad's input, and is traced forward to see. The
+largest stretch that is a pad wins, so neighbouring axes become one. These are left alone:
+
+- a roll or a crop, since the whole input must be there, in order;
+- whole copies, such as Concat(x, x), and vectors of sizes, unless we wrote them ourselves;
+- a block of the fill that takes its sizes from some other tensor, which could not be verified;
+- a stretch from which something else reads an intermediate value.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxpad._analysis import folding
+from onnxpad._analysis.values import Facts
+from onnxpad._edit.editor import MARK
+from onnxpad._files.convert import name_of
+from onnxpad._meaning.pad import Axis, Mode, Pad, Shape
+from onnxpad._read import runs
+from onnxpad._read.constant_blocks import Blocks
+from onnxpad._read.describe import data_inputs
+from onnxpad._read.extract import extract
+from onnxpad._read.pads import Site
+from onnxpad._read.runs import Untraceable
+from onnxpad._read.tracing import MOVES, Tracer, View
+
+_MOST_NODES = 256
+_MOST_SOURCES = 8
+_MOST_LENGTHS = 2100
+_ENDS = ("Concat", "Slice", "Gather", "GatherND", "ScatterND", "Transpose")
+
+
+def recognise(nodes: Sequence[ir.Node], facts: Facts) -> list[Site]:
+    """`nodes` are all of the model's, in order."""
+    search, taken, found = _Search(nodes, facts), set[ir.Node](), []
+    for node in reversed(nodes):
+        if node.op_type in _ENDS and node not in taken and (site := search.ending_at(node)):
+            taken.update(site.nodes)
+            found.append(site)
+    return found
+
+
+class _Search:
+    def __init__(self, nodes: Sequence[ir.Node], facts: Facts) -> None:
+        self._facts = facts
+        self._blocks = Blocks(facts)
+        self._order = {node: index for index, node in enumerate(nodes)}
+
+    def ending_at(self, end: ir.Node) -> Site | None:
+        if not _moves_data(end):
+            return None
+        output = self._facts[end.outputs[0]]
+        ours = _ends_a_form(end)
+        if output.dtype in folding.INDEX_BITS and len(output.dims or ()) <= 1 and not ours:
+            return None
+        stretches = (
+            (source, nodes[::-1])
+            for source, nodes in self._stretches(end)
+            if _may_have_grown(self._facts[source].shape, output.shape)
+        )
+        for source, nodes in reversed(list(itertools.islice(stretches, _MOST_SOURCES))):
+            if _is_private(nodes) and (site := self._read(source, nodes)):
+                if ours or not _only_repeats(site.pad):
+                    return site
+        return None
+
+    def _stretches(self, end: ir.Node) -> Iterator[tuple[ir.Value, list[ir.Node]]]:
+        """Each tensor that alone feeds `end`, nearest first, with the nodes between, last first."""
+        nodes: list[ir.Node] = []
+        seen: set[ir.Value] = set()
+        frontier: list[tuple[int, int, ir.Value]] = []
+        node: ir.Node | None = end
+        while node is not None and node.graph is end.graph and _moves_data(node):
+            nodes.append(node)
+            for value in data_inputs(node):
+                if value not in seen and self._blocks.makers(value) is None:
+                    seen.add(value)
+                    producer = value.producer()
+                    latest_first = 1 if producer is None else -self._order[producer]
+                    heapq.heappush(frontier, (latest_first, len(seen), value))
+            if not frontier or len(nodes) > _MOST_NODES:
+                return
+            value = heapq.heappop(frontier)[2]
+            if not frontier:
+                yield value, nodes
+            node = value.producer()
+
+    def _read(self, source: ir.Value, nodes: list[ir.Node]) -> Site | None:
+        fact = self._facts[source]
+        if fact.dtype is None or fact.shape is None:
+            return None
+        sizes = [runs.stand_in(i) if n is None else n for i, n in enumerate(fact.shape)]
+        tracer = Tracer(self._facts, self._blocks, source, sizes)
+        try:
+            pad = _as_pad(tracer.through(nodes), sizes, Pad(Mode.EDGE, None, fact.shape, ()))
+        except Untraceable:
+            return None
+        if pad is None:
+            return None
+        if pad.mode is Mode.CONSTANT and not extract(source, nodes[-1].outputs[0], self._facts):
+            return None
+        fill = tracer.fill if pad.mode is Mode.CONSTANT else b""
+        pad = replace(pad, dtype=fact.dtype.numpy(), fill=fill)
+        least = None
+        if tracer.ruler.least or any(axis.size is None for axis in pad.axes):
+            # Joining runs looks up to three positions into each.
+            proven = max(tracer.ruler.least, *map(int, pad.amounts)) + 4  # type: ignore[arg-type]
+            least = self._least_length(source, nodes, pad, proven)
+            if least is not None and least > 2 * sum(pad.amounts) + 4:  # type: ignore[arg-type]
+                return None  # its slices are much longer than a pad's would be
+        blocks = (self._blocks.makers(value) or () for n in nodes for value in data_inputs(n))
+        everything = sorted({*nodes, *itertools.chain(*blocks)}, key=self._order.__getitem__)
+        return Site(pad, tuple(everything), source, least_length=least)
+
+    def _least_length(
+        self, source: ir.Value, nodes: list[ir.Node], pad: Pad, proven: int
+    ) -> int | None:
+        """Below the length that the stand-in proves, each is tried. None if all are right."""
+        least = proven
+        while least > max(proven - _MOST_LENGTHS, 1):
+            sizes = [least - 1 if size is None else size for size in pad.shape or ()]
+            try:
+                view = Tracer(self._facts, self._blocks, source, sizes).through(nodes)
+                amounts = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+                wanted = (
+                    runs.padded(pad.mode, size, *amounts.get(i, (0, 0)))
+                    for i, size in enumerate(sizes)
+                )
+                if view.lines != (*wanted,):
+                    break
+            except Untraceable:
+                break
+            least -= 1
+        return least if least > 1 else None
+
+
+def _moves_data(node: ir.Node) -> bool:
+    return node.op_type in MOVES and not node.domain and len(node.outputs) == 1
+
+
+def _ends_a_form(node: ir.Node) -> bool:
+    """A form's last node takes over the Pad's output, unless a Cast follows to do so."""
+    output = node.outputs[0]
+    before_cast = any(reader.op_type == "Cast" for reader, _ in output.uses())
+    return MARK in name_of(node) and (MARK not in str(output.name) or before_cast)
+
+
+def _may_have_grown(before: Shape | None, after: Shape | None) -> bool:
+    if not before or after is None:
+        return bool(before)
+    if len(before) != len(after) or (before == after and None not in after):
+        return False
+    return all(
+        new is None or (old is not None and old <= new)
+        for old, new in zip(before, after, strict=True)
+    )
+
+
+def _as_pad(view: View, sizes: Sequence[int], blank: Pad) -> Pad | None:
+    """The pad that the view is, in the first mode that suits all its axes."""
+    if view.order != tuple(range(len(sizes))) or blank.shape is None:
+        return None
+    changed = [
+        i for i, n in enumerate(sizes) if view.lines[i] != runs.padded(Mode.CONSTANT, n, 0, 0)
+    ]
+    for mode in Mode if changed else ():
+        found = {i: runs.amounts_of(view.lines[i], mode, sizes[i]) for i in changed}
+        if None not in found.values():
+            axes = (Axis(i, blank.shape[i], *ends) for i, ends in found.items() if ends)
+            return replace(blank, mode=mode).with_axes(axes)
+    return None
+
+
+def _only_repeats(pad: Pad) -> bool:
+    def repeats(axis: Axis) -> bool:
+        whole = axis.size and axis.fixed and not any(n % axis.size for n in axis.fixed)
+        return bool(whole) and (pad.mode is Mode.WRAP or axis.size == 1)
+
+    return pad.mode is not Mode.CONSTANT and all(map(repeats, pad.axes))
+
+
+def _is_private(nodes: list[ir.Node]) -> bool:
+    """Whether nothing but these nodes, and the sizes worked out for them, reads in between."""
+    seen = set(nodes)
+    pending = nodes[:-1]
+    while pending and len(seen) <= 4 * _MOST_NODES:
+        outputs = pending.pop().outputs
+        readers = {reader for value in outputs for reader, _ in value.uses()}
+        if not readers or any(value.is_graph_output() for value in outputs):
+            return False
+        for reader in readers - seen:
+            if reader.op_type != "Shape" and reader.op_type not in folding.FOLDABLE:
+                return False
+            seen.add(reader)
+            pending.append(reader)
+    return not pending

@@ -1,0 +1,229 @@
+"""Follows a tensor through ops that only move elements, to learn which one each output reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._analysis import folding
+from onnxpad._analysis.symbols import ARITHMETIC, Integer
+from onnxpad._analysis.values import Facts
+from onnxpad._meaning.pad import FILL, Array
+from onnxpad._read import runs
+from onnxpad._read.constant_blocks import Blocks
+from onnxpad._read.describe import data_inputs
+from onnxpad._read.runs import Line, Ruler, Run, Untraceable, is_plain, length_of
+
+
+@dataclass(frozen=True)
+class View:
+    """A line for each axis of the source, and which of them each axis of this tensor shows.
+
+    An axis that was squeezed away keeps its line, of one position. An element is the fill if any
+    of its lines says so.
+    """
+
+    lines: tuple[Line, ...]
+    order: tuple[int, ...]
+
+    def line(self, axis: int) -> Line:
+        return self.lines[self.order[axis]]
+
+    def size(self, axis: int) -> int:
+        return length_of(self.line(axis))
+
+    def with_line(self, axis: int, line: Line) -> View:
+        changed = self.order[axis]
+        return replace(self, lines=(*self.lines[:changed], line, *self.lines[changed + 1 :]))
+
+
+class Tracer:
+    """Traces `source`, taken to have these `sizes`. `fill` is that of the blocks met on the way."""
+
+    def __init__(
+        self, facts: Facts, blocks: Blocks, source: ir.Value, sizes: Sequence[int]
+    ) -> None:
+        self.ruler = Ruler()
+        self.fill: bytes | None = None
+        self._facts, self._blocks = facts, blocks
+        self._views: dict[ir.Value, View] = {}
+        self._lengths: dict[Integer, int] = {}
+        whole = tuple(runs.join([Run(0, size, 1)]) for size in sizes)
+        self._record(source, View(whole, tuple(range(len(sizes)))))
+
+    def through(self, nodes: Sequence[ir.Node]) -> View:
+        """The output of the last of `nodes`. Raises Untraceable."""
+        try:
+            for node in nodes:
+                given = self._facts.attributes(node)
+                self._record(node.outputs[0], MOVES[node.op_type](self, node, given))
+        except (folding.Unfoldable, LookupError, TypeError, ValueError, RecursionError):
+            raise Untraceable from None  # a malformed node is for the checker to name
+        return self._views[nodes[-1].outputs[0]]
+
+    def _record(self, value: ir.Value, view: View) -> None:
+        self._views[value] = view
+        for axis, size in enumerate(self._facts[value].dims or ()):
+            self._lengths.setdefault(size, view.size(axis))
+
+    def _data(self, node: ir.Node) -> View:
+        return self._views[data_inputs(node)[0]]
+
+    def _number(self, value: Integer) -> int:
+        if isinstance(value, int):
+            return value
+        if value not in self._lengths:
+            a, b = map(self._number, value.operands)
+            if value.op == "Mod" and not is_plain(b) and is_plain(a // b):
+                self.ruler.clamp(a % b, 0, b - 1)
+            elif value.op in ("Max", "Min"):
+                self.ruler.at_most(a, b)
+            elif value.op not in ("Add", "Sub") and not (is_plain(a) and is_plain(b)):
+                raise Untraceable
+            self._lengths[value] = ARITHMETIC[value.op](a, b)
+        return self._lengths[value]
+
+    def _operand(self, value: ir.Value | None) -> Array | None:
+        """The integers that say how to move the data."""
+        if value is None:
+            return None
+        array = self._facts[value].content
+        array = self._facts.stored(value, runs.MOST_LISTED) if array is None else array
+        if array is None or array.dtype.kind not in "Oi":
+            raise Untraceable
+        return np.array([*map(self._number, array.ravel().tolist())], object).reshape(array.shape)
+
+    def _operands(self, node: ir.Node) -> list[Any]:
+        return [None, *map(self._operand, node.inputs[1:])]
+
+    def _take(self, view: View, axis: int, positions: Line) -> View:
+        return view.with_line(axis, self.ruler.take(view.line(axis), positions))
+
+    def _joined(self, parts: Sequence[ir.Value], axis: int) -> tuple[View, list[int]]:
+        """The parts end to end along `axis`, and the length of each."""
+        views = [self._views[part] for part in parts if part in self._views]
+        if len({view.with_line(axis, ()) for view in views}) != 1:
+            raise Untraceable
+        pieces = [
+            self._views[part].line(axis) if part in self._views else self._block(part, axis)
+            for part in parts
+        ]
+        self.ruler.spend(sum(map(len, pieces)))
+        line = runs.join(run for piece in pieces for run in piece)
+        return views[0].with_line(axis, line), [*map(length_of, pieces)]
+
+    def _block(self, value: ir.Value, axis: int) -> Line:
+        fill, dims = self._blocks.fill_of(value), self._facts[value].dims
+        if fill is None or self.fill not in (None, fill) or dims is None:
+            raise Untraceable
+        self.fill = fill
+        return runs.join([Run(FILL, self._number(dims[axis]))])
+
+    def _same(self, node: ir.Node, _: dict[str, Any]) -> View:
+        before, after = self._facts[node.inputs[0]].dtype, self._facts[node.outputs[0]].dtype
+        if before != after:
+            raise Untraceable
+        return self._data(node)
+
+    def _concat(self, node: ir.Node, given: dict[str, Any]) -> View:
+        return self._joined(data_inputs(node), given["axis"])[0]
+
+    def _slice(self, node: ir.Node, given: dict[str, Any]) -> View:
+        view = self._data(node)
+        for axis, start, stop, step in folding.slice_arguments(self._operands(node), given):
+            ends = self._number(start), self._number(stop)
+            view = self._take(view, axis, self.ruler.sliced(view.size(axis), *ends, step))
+        return view
+
+    def _transpose(self, node: ir.Node, given: dict[str, Any]) -> View:
+        view = self._data(node)
+        order = tuple(view.order[i] for i in given.get("perm", range(len(view.order))[::-1]))
+        if sorted(order) != sorted(view.order):
+            raise Untraceable
+        return replace(view, order=order)
+
+    def _expand(self, node: ir.Node, _: dict[str, Any]) -> View:
+        view = self._data(node)
+        for axis, size in enumerate(self._operands(node)[1][::-1], 1):
+            if size not in (1, view.size(-axis)):
+                if view.size(-axis) != 1 or size < 1:
+                    raise Untraceable
+                view = self._take(view, -axis, (Run(0, size),))
+        return view
+
+    def _tile(self, node: ir.Node, _: dict[str, Any]) -> View:
+        view = self._data(node)
+        for axis, copies in zip(range(len(view.order)), self._operands(node)[1], strict=True):
+            self.ruler.spend(abs(copies) * len(view.line(axis)))
+            view = view.with_line(axis, runs.join(view.line(axis) * copies))
+        return view
+
+    def _gather(self, node: ir.Node, given: dict[str, Any]) -> View:
+        view, indices, axis = self._data(node), self._operands(node)[1], given.get("axis", 0)
+        if indices.ndim > 1:
+            raise Untraceable
+        view = self._take(view, axis, self.ruler.indexed(view.size(axis), indices.flat))
+        return view if indices.ndim else _squeezed(view, [axis])
+
+    def _rows(self, node: ir.Node, size: int) -> Line:
+        """The indices of a GatherND or ScatterND that picks whole rows of the first axis."""
+        indices = self._operand(node.inputs[1])
+        if indices is None or indices.shape[1:] != (1,):
+            raise Untraceable
+        return self.ruler.indexed(size, indices.flat)
+
+    def _gather_nd(self, node: ir.Node, given: dict[str, Any]) -> View:
+        if given.get("batch_dims", 0) != 0:
+            raise Untraceable
+        view = self._data(node)
+        return self._take(view, 0, self._rows(node, view.size(0)))
+
+    def _scatter_nd(self, node: ir.Node, given: dict[str, Any]) -> View:
+        view, (size, count) = self._joined(data_inputs(node), 0)
+        rows = [run.at(i) for run in self._rows(node, size) for i in range(run.length)]
+        if given.get("reduction", "none") != "none" or size > runs.MOST_LISTED:
+            raise Untraceable
+        if not len(set(rows)) == len(rows) == count:  # which of two updates wins is undefined
+            raise Untraceable
+        updated = {row: size + i for i, row in enumerate(rows)}
+        return self._take(view, 0, runs.listed(updated.get(row, row) for row in range(size)))
+
+    def _squeeze(self, node: ir.Node, given: dict[str, Any]) -> View:
+        return _squeezed(self._data(node), folding.operand(self._operands(node), 1, given, "axes"))
+
+    def _unsqueeze(self, node: ir.Node, given: dict[str, Any]) -> View:
+        view = self._data(node)
+        axes = np.ravel(folding.operand(self._operands(node), 1, given, "axes")).tolist()
+        order = list(view.order)
+        for axis in sorted(range(len(order) + len(axes))[axis] for axis in axes):
+            hidden = [i for i in range(len(view.lines)) if i not in order]
+            order.insert(axis, axis if axis in hidden else hidden[0])
+        return replace(view, order=tuple(order))
+
+
+def _squeezed(view: View, axes: Iterable[int]) -> View:
+    gone = [view.order[axis] for axis in axes]
+    if any(length_of(view.lines[axis]) != 1 for axis in gone):
+        raise Untraceable
+    return replace(view, order=tuple(axis for axis in view.order if axis not in gone))
+
+
+MOVES: dict[str, Callable[[Tracer, ir.Node, dict[str, Any]], View]] = {
+    "Identity": Tracer._same,
+    "Cast": Tracer._same,
+    "CastLike": Tracer._same,
+    "Concat": Tracer._concat,
+    "Slice": Tracer._slice,
+    "Transpose": Tracer._transpose,
+    "Expand": Tracer._expand,
+    "Tile": Tracer._tile,
+    "Gather": Tracer._gather,
+    "GatherND": Tracer._gather_nd,
+    "ScatterND": Tracer._scatter_nd,
+    "Squeeze": Tracer._squeeze,
+    "Unsqueeze": Tracer._unsqueeze,
+}

@@ -1,0 +1,1 @@
+"""Runs sites and whole models, and compares them with the definition."""

@@ -1,0 +1,166 @@
+"""Inputs for a whole model: the user's, and generated ones for the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxpad._meaning.pad import Array
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._trials.samples import MOST_ELEMENTS, noise
+
+# Odd sizes find padding to a multiple. Multiples come last, for models that take nothing else.
+SIZES = (37, 61, 131, 259, 64, 256, 515)
+MOST_ASKED_FOR = 1 << 27  # elements of an input whose shape the user gave
+
+
+@dataclass(frozen=True)
+class Sized:
+    """Stands for an input of this shape whose values are generated."""
+
+    shape: tuple[int, ...]
+
+
+class CannotGenerate(OnnxPadError):
+    """The model takes an input that we cannot make up."""
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    dtype: np.dtype[Any] | None
+    dims: tuple[int | str, ...] | None
+    has_default: bool
+
+
+class Inputs:
+    """Raises if what the user gave does not fit the model."""
+
+    def __init__(self, model: onnx.ModelProto, given: Mapping[str, Any] | None) -> None:
+        defaults = {tensor.name for tensor in model.graph.initializer}
+        self._inputs = {v.name: _describe(v, v.name in defaults) for v in model.graph.input}
+        if given is not None and not isinstance(given, Mapping):
+            raise OnnxPadError("inputs must map the names of the model's inputs to arrays.")
+        self.given = {name: self._checked(name, value) for name, value in (given or {}).items()}
+
+    def _checked(self, name: str, value: Any) -> Array | Sized:
+        spec = self._inputs.get(name)
+        if spec is None:
+            known = ", ".join(printable(i.name) for i in self._inputs.values() if not i.has_default)
+            raise OnnxPadError(f"The model has no input '{printable(name)}'. Its inputs: {known}.")
+        if not isinstance(value, Sized):
+            value = _as_type(name, np.asarray(value), spec.dtype)
+        if spec.dims is not None and (
+            len(spec.dims) != len(value.shape)
+            or any(
+                isinstance(d, int) and d != n for d, n in zip(spec.dims, value.shape, strict=True)
+            )
+        ):
+            wanted = printable(", ".join(str(size).replace("\0", "?")[:40] for size in spec.dims))
+            raise OnnxPadError(
+                f"The input '{printable(name)}' takes shape [{wanted}], not {list(value.shape)}."
+            )
+        return value  # type: ignore[no-any-return]
+
+    def attempts(self, least: int = 1) -> Iterator[list[dict[str, Array]]]:
+        """For each size in turn, the ways to spread it over the dynamic axes. None repeats."""
+        seen: set[object] = set()
+        for size in SIZES:
+            group = []
+            for spread in ("distinct", "equal", "last"):
+                shapes = self._shapes(size if size >= least else size + 2 * least, spread)
+                too_large = [n for n, s in shapes.items() if math.prod(s) > self._most(n)]
+                if too_large and not seen:
+                    raise CannotGenerate(
+                        f"the input '{printable(too_large[0])}' would have over "
+                        f"{self._most(too_large[0]):,} elements"
+                    )
+                if not too_large and (*shapes.values(),) not in seen:
+                    seen.add((*shapes.values(),))
+                    group.append(self._feeds(shapes, np.random.default_rng(size)))
+            if group:
+                yield group
+
+    def _most(self, name: str) -> float:
+        if name not in self.given:
+            return MOST_ELEMENTS
+        return MOST_ASKED_FOR if isinstance(self.given[name], Sized) else math.inf
+
+    def _shapes(self, size: int, spread: str) -> dict[str, tuple[int, ...]]:
+        sizes: dict[str, int] = {}
+        for name, value in self.given.items():
+            dims = zip(self._inputs[name].dims or (), value.shape, strict=False)
+            sizes.update((dim, n) for dim, n in dims if isinstance(dim, str) and dim[0] != "\0")
+        shapes = {}
+        wanted = [i for i in self._inputs.values() if not i.has_default or i.name in self.given]
+        for spec in sorted(wanted, key=lambda spec: -len(spec.dims or ())):
+            if spec.name in self.given:
+                shapes[spec.name] = tuple(self.given[spec.name].shape)
+                continue
+            if spec.dims is None or spec.dtype is None:
+                raise CannotGenerate(
+                    f"the type or rank of input '{printable(spec.name)}' is unknown"
+                )
+            for axis, dim in enumerate(spec.dims):
+                last = axis == len(spec.dims) - 1
+                if not isinstance(dim, str) or dim in sizes:
+                    continue
+                if "batch" in dim.lower() or (not last and (axis == 0 or spread == "last")):
+                    sizes[dim] = 1
+                else:
+                    sizes[dim] = size + (
+                        2 * (len(spec.dims) - 1 - axis) if spread == "distinct" else 0
+                    )
+            shapes[spec.name] = tuple(d if isinstance(d, int) else sizes[d] for d in spec.dims)
+        return {spec.name: shapes[spec.name] for spec in wanted}
+
+    def _feeds(
+        self, shapes: Mapping[str, tuple[int, ...]], rng: np.random.Generator
+    ) -> dict[str, Array]:
+        feeds = {}
+        for name, shape in shapes.items():
+            given, dtype = self.given.get(name), self._inputs[name].dtype or np.dtype(np.float32)
+            if isinstance(given, np.ndarray):
+                feeds[name] = given
+            elif dtype.kind in "iu" and dtype.itemsize >= 4:  # ids, masks, lengths and amounts
+                feeds[name] = np.asarray(rng.integers(math.prod(shape) < 2, 2, shape), dtype)
+            elif math.prod(shape) <= 3 and dtype.kind == "f":  # scales and speeds
+                feeds[name] = np.asarray(rng.uniform(0.75, 1.25, shape), dtype)
+            else:
+                values = noise(shape, dtype, rng)
+                feeds[name] = (values / 4).astype(dtype) if dtype.kind == "f" else values
+        return feeds
+
+
+def _describe(value: onnx.ValueInfoProto, has_default: bool) -> _Input:
+    tensor = value.type.tensor_type
+    known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)) if known else None
+    dims = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else str(dim.dim_param) or f"\0{value.name}{axis}"
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return _Input(value.name, dtype, dims if tensor.HasField("shape") else None, has_default)
+
+
+def _as_type(name: str, value: Array, dtype: np.dtype[Any] | None) -> Array:
+    """NumPy saves float64 and int64 by default, so numbers are converted if they fit."""
+    if dtype is None or value.dtype == dtype:
+        return value
+    if dtype.kind == "O" and value.dtype.kind == "U":
+        return value.astype(object)
+    if value.dtype.kind in "fiub" and dtype.kind != "O":
+        with np.errstate(all="ignore"):
+            converted = value.astype(dtype)
+        if dtype.kind not in "iub" or np.array_equal(converted, value):
+            return converted
+    raise OnnxPadError(
+        f"The input '{printable(name)}' takes {dtype}, and {value.dtype} does not fit."
+    )
