@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxpad._forms.choice import Goal, choose, objections_to
 from onnxpad._meaning.op import Op, Trait
-from onnxpad._meaning.pad import LONGEST, Axis, Mode, Pad, RunTime
+from onnxpad._meaning.pad import ONNX_MODES, LONGEST, Axis, Mode, Pad, RunTime
 from onnxpad._targets import RUNTIMES, Target
 from onnxpad._targets.limit import Effect
 from onnxpad._targets.listing import table
@@ -22,7 +22,7 @@ def pad(mode, amounts=(1, 1), dtype="float32", opset=19):
 
 
 KINDS = {
-    **{mode.value: pad(mode) for mode in Mode},
+    **{mode.value: pad(mode) for mode in ONNX_MODES},
     "crop": pad("constant", (-1, -1)),
     "crop and wrap": pad("wrap", (-1, 2)),
     "oversize reflect": pad("reflect", (9, 9)),

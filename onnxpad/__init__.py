@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from onnxpad._api.export import export
     from onnxpad._api.fix import check, fix
     from onnxpad._api.result import Result
+    from onnxpad._api.session import session
     from onnxpad._runtime.library import library_path
-    from onnxpad._runtime.session import session
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,7 +35,7 @@ _HOMES = {
     "fix": "onnxpad._api.fix",
     "library_path": "onnxpad._runtime.library",
     "Result": "onnxpad._api.result",
-    "session": "onnxpad._runtime.session",
+    "session": "onnxpad._api.session",
 }
 
 if not TYPE_CHECKING:

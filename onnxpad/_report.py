@@ -32,9 +32,19 @@ class VerificationError(OnnxPadError):
         return type(self), (str(self), self.report)
 
 
+class Broken(Exception):
+    """A comparison found the result wrong where the original is right, which is a fault of ours."""
+
+    def __init__(self, step: Verification) -> None:
+        self.step = step
+
+
 @dataclass(frozen=True)
 class Finding:
-    """One fact about one node. A problem that `fix` repaired has severity "info"."""
+    """One fact about one node. A problem that `fix` repaired has severity "info".
+
+    `least_length` is of the inputs' axes `dims`, or, with none, of the node's own axis.
+    """
 
     code: str
     severity: Severity
@@ -44,6 +54,7 @@ class Finding:
     remedy: str
     least_length: int | None = None
     evidence: Literal["measured", "source"] | None = None
+    dims: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,13 +69,14 @@ class Verification:
 
 @dataclass(frozen=True)
 class TargetSummary:
-    """How the model fares on one target."""
+    """How the model fares on one target. If `seen`, every border has run there."""
 
     target: str
     requested: bool
     evidence: Literal["measured", "source", "definition"]
     errors: int
     warnings: int
+    seen: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,7 @@ class Report:
     pads: dict[str, int] = field(default_factory=dict)
     verification: tuple[Verification, ...] = ()
     output: str | None = None
+    windows: dict[str, int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:

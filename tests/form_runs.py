@@ -4,14 +4,13 @@ import functools
 
 import numpy as np
 import onnx
+from form_samples import distinct_forms, trial
 
-from onnxpad._forms.choice import CUSTOM_OP, FORMS, build, objections_to
 from onnxpad._meaning.op import Trait
 from onnxpad._runtime.job import Job
+from onnxpad._targets import RUNTIMES, Target, objections_to
 from onnxpad._targets.limit import Effect
-from onnxpad._trials.on_target import installed_as
-from onnxpad._trials.reference import identical
-from onnxpad._trials.rewrites import trial
+from onnxpad._trials.compare import identical
 from onnxpad._trials.samples import noise
 
 DATA_OPS = {"Pad", "Slice", "Concat", "Gather", "Expand", "Cast"}
@@ -33,26 +32,20 @@ def holds(worker, dtype, rank, opset):
     return not answer.failure and identical(answer.outputs[0], np.concatenate([x, x]))
 
 
-def distinct_forms(pad, opset):
-    forms = filter(None, (build(name, pad, opset) for name in FORMS if name != CUSTOM_OP))
-    by_graph = {}
-    for form in forms:
-        by_graph.setdefault(str(form.model.graph), form)
-    return by_graph.values()
-
-
 def faults(worker, pad, opset, most_samples=3):
     """For each form that the table passes: None, or how the runtime let it down."""
     if not holds(worker, pad.dtype, len(pad.shape), opset):
         return
     for form in distinct_forms(pad, opset):
-        objections = objections_to(form.ops, [installed_as(worker)])
+        objections = objections_to(
+            form.ops, [Target(RUNTIMES[worker.target]).installed(worker.version)]
+        )
         if not any(objection.is_error for objection in objections):
-            yield form, _fault(worker, form, objections, most_samples)
+            yield form, _fault(worker, form, pad, objections, most_samples)
 
 
-def _fault(worker, form, objections, most_samples):
-    attempt = trial(form, "pad")
+def _fault(worker, form, pad, objections, most_samples):
+    attempt = trial(form, pad)
     model = attempt.model.SerializeToString()
     on_gpu = worker.target in ("ort-webgpu", "ort-cuda") and not any(
         objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in objections
@@ -60,15 +53,15 @@ def _fault(worker, form, objections, most_samples):
     # Index arithmetic belongs on the CPU, so fallback can be forbidden only where there is none.
     all_data = len(form.ops) == len(form.model.graph)
     all_data &= not any(Trait.COMPUTED in op.traits for op in form.ops)
-    strict = on_gpu and all_data and form.pad.is_fixed and form.pad.fill is not None
+    strict = on_gpu and all_data and pad.is_fixed and pad.fill is not None
     may_refuse = any(objection.only_refuses_some for objection in objections)
     for sample in attempt.samples[:most_samples]:
-        if not sample.expected.size and None in form.pad.output_shape:
+        if not sample.expected.size and None in pad.output_shape:
             continue  # the table says nothing of a dynamic axis that ends up empty
         job = Job(model, sample.feeds, cpu_fallback=not strict, placement=on_gpu and not strict)
         answer = worker.run(job)
         where = f"on {sample.feeds['x'].shape}, amounts {sample.feeds.get('amounts')}"
-        short = sample.short or any(sample.feeds["x"].shape[a.index] < 3 for a in form.pad.axes)
+        short = sample.short or any(sample.feeds["x"].shape[a.index] < 3 for a in pad.axes)
         if answer.failure and (answer.crashed or not (may_refuse and short)):
             return f"{where}: {answer.failure}"
         if not answer.failure and not identical(answer.outputs[0], sample.expected):

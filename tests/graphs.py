@@ -1,5 +1,6 @@
 """Models as text, and small things to do with them."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from onnxpad._files import protos
 from onnxpad._trials.samples import noise
 
 ROOT = Path(__file__).parents[1]
+SWEEP = int(os.environ.get("ONNXPAD_SWEEP", "1"))
+"""How many times as many random cases to draw. CI draws a sample."""
 
 
 def parse(model, opset=19):
@@ -38,6 +41,11 @@ def ops(model):
 
 def codes(report, severity=None):
     return sorted({f.code for f in report.findings if severity in (None, f.severity)})
+
+
+def troubles(report):
+    """The errors and warnings on the targets that were asked for."""
+    return [f for f in report.findings if f.severity != "info" and f.code != "breaks-other-target"]
 
 
 def the_pad(model):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxpad._meaning.pad import Mode, apply, why_invalid
+from onnxpad._meaning.pad import ONNX_MODES, Mode, apply, why_invalid
 from onnxpad._runtime.job import Job
-from onnxpad._trials.reference import identical
+from onnxpad._trials.compare import identical
 
 DTYPES = ["uint8", "int8", "int16", "float16", "float32", "float32", "uint32", "int64", "float64"]
 
@@ -39,7 +39,7 @@ class Case(NamedTuple):
 
 def random_case(rng, dtypes=DTYPES):
     """The data is random bits, so NaNs of every kind are among it."""
-    mode, dtype = rng.choice(list(Mode)), np.dtype(rng.choice(dtypes))
+    mode, dtype = rng.choice(ONNX_MODES), np.dtype(rng.choice(dtypes))
     sizes = [1, 2, 3, 5, 9, 14, 33] * 6 + [70, 70, 300, 300, 5000, 0]
     amounts = [0, 1, 1, 2, 3] * 5 + [-1, -2, -9, 17, 40, 300, 20_000]
     while True:

@@ -6,7 +6,16 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxpad._meaning.pad import LONGEST, Axis, Mode, Pad, RunTime, encode_fill, why_invalid
+from onnxpad._meaning.pad import (
+    LONGEST,
+    ONNX_MODES,
+    Axis,
+    Mode,
+    Pad,
+    RunTime,
+    encode_fill,
+    why_invalid,
+)
 
 DTYPES = ["float32"] * 7 + ["float16", "float64", "bool", "int32", "int32", "int64"]
 DTYPES += ["int8", "int16", "uint8", "uint32"]
@@ -14,7 +23,7 @@ OPSETS = [10, 11, 13, 17, 18, 19, 19, 19, 21, 24]
 
 
 def random_pad(rng, *, dtypes=DTYPES, run_time=0.15, dynamic=0.35, crops=True):
-    mode = rng.choice(list(Mode))
+    mode = rng.choice(ONNX_MODES)
     dtype = np.dtype(rng.choice(dtypes))
     shape = [
         rng.choice([1, 2, 3, 4, 5, 6] * 3 + [23])

@@ -14,6 +14,7 @@ FOLDER = Path(os.environ.get("ONNXPAD_TEST_RUNTIMES", Path(__file__).parents[1] 
 ORT_CPU = ["ort-cpu", "ort-cpu@1.30", "ort-cpu@1.24", "ort-cpu@1.20"]
 MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "ort-web@1.22", "openvino", "tract"]
 MEASURED += ["opencv", "opencv@4"]
+PHONES = ["ncnn", "mnn", "litert", "ort-qnn"]
 HARDWARE = ["ort-cuda", "ort-webgpu-hardware"]
 
 
@@ -44,14 +45,21 @@ def environment(name):
         found["ONNXPAD_ORT_WEB"] = str(FOLDER / name / "node_modules/onnxruntime-web")
     elif "@" in name and not (FOLDER / name).is_dir():
         raise NotInstalled(f"{FOLDER / name} does not exist")
-    elif (FOLDER / name).is_dir():
+    elif (FOLDER / name).is_dir() and not interpreter(name):
         found["PYTHONPATH"] = str(FOLDER / name)
     return found
+
+
+def interpreter(name):
+    """For a runtime that needs another Python than ours."""
+    path = FOLDER / name / "bin/python"
+    return str(path) if path.exists() else None
 
 
 def start(name):
     """A worker, or the reason that there is none."""
     try:
-        return Worker(name.partition("@")[0].removesuffix("-hardware"), environment(name))
+        target = name.partition("@")[0].removesuffix("-hardware")
+        return Worker(target, environment(name), interpreter(name)).started()
     except NotInstalled as reason:
         return reason

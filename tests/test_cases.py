@@ -10,7 +10,8 @@ from random_pads import pad_model, random_pads
 
 from onnxpad._runtime.job import Job
 from onnxpad._targets import RUNTIMES
-from onnxpad._trials.reference import Evaluator, identical
+from onnxpad._trials.compare import identical
+from onnxpad._trials.reference import Evaluator
 
 CASES = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/cases/*.onnxtxt"))}
 ARITHMETIC = {"Conv", "ConvInteger", "MaxPool", "AveragePool"}

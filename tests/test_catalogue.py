@@ -7,10 +7,11 @@ import pytest
 from graphs import ROOT, feeds_for, fix, parse
 
 from onnxpad._files import protos
-from onnxpad._trials.reference import Evaluator, identical
+from onnxpad._trials.compare import identical
+from onnxpad._trials.reference import Evaluator
 
 BEFORE = sorted(ROOT.glob("passes/*/*.before.onnxtxt"))
-NOT_PASSES = {"__init__", "log", "survey"}
+NOT_PASSES = {"__init__", "context", "blocked"}
 
 
 def after(path):

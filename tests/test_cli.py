@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -26,7 +27,7 @@ def cli(*arguments, model=REFLECT):
 def test_fix_writes_beside_the_model_and_leaves_it_alone():
     result = cli("fix", "m.onnx")
     assert result.exit_code == 0
-    assert result.stdout.endswith("Wrote m.fixed.onnx. No errors on ort-cpu.\n")
+    assert re.match(r"No errors on ort-cpu .* Wrote m.fixed.onnx.\n", result.stdout)
     assert result.stderr == ""
     assert sorted(os.listdir()) == ["m.fixed.onnx", "m.onnx"]
     assert onnx.load("m.onnx") == parse(REFLECT)
@@ -54,7 +55,7 @@ def test_an_error_that_remains_gives_status_1_and_the_file():
 
 
 def test_failed_verification_gives_status_1_and_no_file(monkeypatch):
-    monkeypatch.setattr("onnxpad._trials.rewrites.identical", lambda *_: False)
+    monkeypatch.setattr("onnxpad._trials.sites.matches", lambda *_, **__: False)
     result = cli("fix", "m.onnx", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["findings"][0]["code"] == "verification-failed"
@@ -88,8 +89,8 @@ def test_bad_input_gives_status_2_and_one_message(arguments, message):
 def test_given_inputs_are_the_ones_compared(runtime, given):
     runtime("ort-cpu")
     np.save("x.npy", np.random.default_rng(0).random((2, 19)))
-    result = cli("fix", "m.onnx", "--any-size", given, model=DYNAMIC)
-    assert "verified (identical outputs with x [2, 19])" in result.stdout
+    result = cli("fix", "m.onnx", "--any-size", "-v", given, model=DYNAMIC)
+    assert "(identical outputs with x [2, 19];" in result.stdout
 
 
 def test_like_findings_are_grouped():
@@ -132,4 +133,4 @@ def test_help_and_version_do_not_import_onnx(arguments):
     result = command(*arguments, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "onnxpad" in result.stdout
-    assert "click" in imported and not {"onnx", "numpy", "rich"} & imported
+    assert "click" in imported and not {"onnx", "numpy"} & imported

@@ -13,7 +13,7 @@ import onnxpad
 from onnxpad._meaning.pad import Mode
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import Worker
-from onnxpad._trials.reference import identical
+from onnxpad._trials.compare import identical
 
 
 @pytest.mark.parametrize("name", runtimes.ORT_CPU)

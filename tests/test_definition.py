@@ -3,14 +3,14 @@ import itertools
 import numpy as np
 import pytest
 
-from onnxpad._meaning.pad import Mode, apply, why_invalid
+from onnxpad._meaning.pad import ONNX_MODES, Mode, apply, why_invalid
 
 
 def padded(values, mode, begin, end):
     return apply(np.array(values), Mode(mode), [(0, begin, end)]).tolist()
 
 
-@pytest.mark.parametrize("mode", list(Mode))
+@pytest.mark.parametrize("mode", ONNX_MODES)
 def test_agrees_with_numpy_at_any_amount(mode):
     for size, begin, end in itertools.product(range(1, 6), range(13), range(13)):
         x = np.arange(1, size + 1)

@@ -8,7 +8,7 @@ import pytest
 import runtimes
 from graphs import ROOT
 
-from onnxpad._runtime.browser import launch
+from onnxpad._runtime.backends.browser import launch
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 README = (ROOT / "README.md").read_text()

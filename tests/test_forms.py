@@ -7,21 +7,21 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
-from form_runs import distinct_forms, faults
-from graphs import fix, ops
+from form_runs import faults
+from form_samples import distinct_forms, trial
+from graphs import fix, ops, troubles
 from random_pads import pad_model, random_pads
 
 from onnxpad._files.convert import to_ir
 from onnxpad._files.weights import Weights
-from onnxpad._forms.choice import CUSTOM_OP, FORMS, Goal, build
-from onnxpad._meaning.pad import Axis, Mode, Pad
+from onnxpad._forms.catalogue import CUSTOM_OP, FORMS, build
+from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad
 from onnxpad._read.survey import survey
 from onnxpad._runtime.job import Job
-from onnxpad._targets import Target
-from onnxpad._trials.reference import Evaluator, identical
-from onnxpad._trials.rewrites import trial
+from onnxpad._targets import objections_to, parse
+from onnxpad._trials.compare import identical
+from onnxpad._trials.reference import Evaluator
 
-ON_CPU = Goal((Target("ort-cpu"),))
 PADS = {"ort-cpu": 200, "ort-webgpu": 80, "ort-web": 30, "ort-web@1.22": 20, "opencv@4": 200}
 
 
@@ -41,7 +41,7 @@ def test_every_form_matches_the_definition_at_every_sampled_length():
     long = Pad(Mode.REFLECT, np.dtype("f4"), (40,), (Axis(0, 40, 37, 90),))
     for pad, opset in [(long, 19), *random_pads(1, 250)]:
         for form in distinct_forms(pad, opset):
-            attempt = trial(form, "pad")
+            attempt = trial(form, pad)
             evaluate = Evaluator(attempt.model)
             for sample in attempt.samples:
                 assert identical(evaluate(sample.feeds), sample.expected), (form.name, pad)
@@ -76,14 +76,14 @@ def test_onnx_conformance_cases_pass_in_every_form(runtime, constant):
         amounts[:, given.get("axes", slice(None))] = given["pads"].reshape(2, count)
         feeds = {"x": inputs[0], "amounts": amounts.ravel(), "fill": np.asarray(given.get("value"))}
         for form in distinct_forms(site.pad, 19):
-            proto = trial(form, case.name).model
+            proto = trial(form, site.pad).model
             needed = {value.name: feeds[value.name] for value in proto.graph.input}
             assert identical(Evaluator(proto)(needed), expected), (case.name, form.name)
             answer = runtime("ort-cpu").run(Job(proto.SerializeToString(), needed))
-            if not form.cost(ON_CPU).refused:
+            if not any(o.is_error for o in objections_to(form.ops, parse("ort-cpu"))):
                 assert identical(answer.outputs[0], expected), (case.name, form.name)
             tried.add((site.pad.mode, form.name))
-    assert {mode for mode, _ in tried} == set(Mode)
+    assert {mode for mode, _ in tried} == set(ONNX_MODES)
     assert {name for _, name in tried} >= {"Pad", "Slice/Concat", "Gather"}
 
 
@@ -96,24 +96,24 @@ def test_a_long_reflection_takes_few_nodes(size, target):
     assert result.report.nodes_after < 80
 
 
-@pytest.mark.parametrize("mode", list(Mode))
+@pytest.mark.parametrize("mode", ONNX_MODES)
 @pytest.mark.parametrize("opset", [19, 24])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "uint32", "uint8", "bool"])
 def test_pads_stay_on_webgpu(runtime, mode, opset, dtype):
     pad = Pad(mode, np.dtype(dtype), (2, 5), (Axis(1, 5, 2, 1),))
     result = fix(pad_model(pad, opset), target="ort-webgpu")
-    assert [f for f in result.report.findings if f.severity != "info"] == []
-    [sample] = trial(build("Pad", pad, opset), "").samples
+    assert troubles(result.report) == []
+    [sample] = trial(build("Pad", pad, opset), pad).samples
     job = Job(result.model.SerializeToString(), sample.feeds, cpu_fallback=False)
     answer = runtime("ort-webgpu").run(job)
     assert answer.failure is None
     assert identical(answer.outputs[0], sample.expected)
 
 
-@pytest.mark.parametrize("mode", list(Mode))
+@pytest.mark.parametrize("mode", ONNX_MODES)
 @pytest.mark.parametrize(("target", "dtype"), [("ort-cuda", "int64"), ("ort-cuda@1.24", "float32")])
 def test_no_pad_is_left_where_cuda_lacks_one(mode, target, dtype):
     pad = Pad(mode, np.dtype(dtype), (2, 5), (Axis(1, 5, 2, 1),))
     result = fix(pad_model(pad, 19), target=target)
     assert "Pad" not in ops(result.model)
-    assert [f for f in result.report.findings if f.severity != "info"] == []
+    assert troubles(result.report) == []

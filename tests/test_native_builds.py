@@ -20,7 +20,7 @@ from native_cases import (
     wrong_cases,
 )
 
-from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.pad import ONNX_MODES
 from onnxpad._runtime.worker import Worker
 
 
@@ -34,7 +34,7 @@ def build(folder, *settings, needs=()):
 
 
 def through_the_driver(driver, case):
-    head = [list(Mode).index(case.mode), case.x.itemsize, case.x.ndim, case.amounts.size]
+    head = [ONNX_MODES.index(case.mode), case.x.itemsize, case.x.ndim, case.amounts.size]
     numbers = np.array([*head, *case.x.shape, *case.amounts], np.int64)
     driver.stdin.write(b"".join(array.tobytes() for array in (numbers, case.fill, case.x)))
     driver.stdin.flush()

@@ -11,7 +11,6 @@ import pytest
 import runtimes
 from graphs import ROOT, command
 
-from onnxpad import _targets
 from onnxpad._api.probe import ops_of_case, probe
 from onnxpad._meaning.op import Op
 from onnxpad._meaning.pad import Axis, Mode, Pad
@@ -42,7 +41,6 @@ def test_a_wrong_row_shows_in_either_direction(runtime, monkeypatch):
     invented = Limit("x", ~real.when, Effect.REFUSED, "", pad_case("edge", "float[4]", "1,1"))
     limits = (invented, replace(real, fixed_in="1.0"))
     monkeypatch.setitem(RUNTIMES, "ort-cpu", replace(table, limits=limits))
-    monkeypatch.setattr("onnxpad._forms.choice.objections", _targets.objections.__wrapped__)
     assert [(r.expected, r.observed, r.agrees) for r in probe(runtime("ort-cpu")).limits] == [
         ("refused", "right", False),
         ("right", "refused", False),
@@ -71,7 +69,7 @@ def test_the_cuda_rows_match_the_registry_of_the_real_wheel(release):
         runtimes.missing(f"{wheel} does not exist")
     script = [sys.executable, ROOT / "tests/cuda_registry.py", wheel]
     kernels = json.loads(subprocess.check_output(script))
-    target, wrong = Target("ort-cuda", release, only=True), []
+    target, wrong = Target(RUNTIMES["ort-cuda"], release, only=True), []
     dtypes = "float16 float32 float64 bfloat16 bool int8 int32 int64 uint8 uint32 object"
     for op_type in ("Pad", "Slice", "Concat", "Gather", "Expand"):
         for opset in (13, 18, 19, 21, 23, 24):

@@ -6,7 +6,7 @@ import pytest
 from graphs import REFLECT, codes, feeds_for, fix, ops, parse
 
 import onnxpad
-from onnxpad._trials.reference import identical
+from onnxpad._trials.compare import identical
 
 X = np.arange(1, 7).reshape(2, 3)
 REFLECTED = np.pad(X, [(0, 0), (7, 1)], "reflect")

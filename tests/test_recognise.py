@@ -3,14 +3,14 @@ import random
 import numpy as np
 import onnx
 import pytest
-from form_runs import distinct_forms
+from form_samples import distinct_forms, trial
 from graphs import codes, feeds_for, fix, ops, parse, the_pad
 from random_pads import random_pads
 
 import onnxpad
-from onnxpad._edit.editor import MARK
-from onnxpad._trials.reference import Evaluator, identical
-from onnxpad._trials.rewrites import trial
+from onnxpad._edit.names import MARK
+from onnxpad._trials.compare import identical
+from onnxpad._trials.reference import Evaluator
 
 NUMBERS = {"m3": -3, "m2": -2, "m1": -1, "zero": 0, "one": 1, "two": 2, "three": 3}
 NUMBERS |= {"end": 2**63 - 1, "front": -(2**63)}
@@ -119,7 +119,7 @@ def decomposed(seed, count):
     """Each form that is not a Pad, named as `fix` would name it."""
     for pad, _ in random_pads(seed, count, dtypes=["float32", "uint8"], run_time=0, crops=False):
         for form in distinct_forms(pad, 19) if pad.fill is not None else ():
-            attempt = trial(form, "pad")
+            attempt = trial(form, pad)
             nodes = attempt.model.graph.node
             names = {node.output[0]: f"pad{MARK}{node.output[0]}" for node in nodes[:-1]}
             for node in nodes:
@@ -137,7 +137,7 @@ def test_each_of_our_forms_is_recognised_again():
         if "Range" in present:
             continue  # indices computed for a whole dynamic axis are not followed
         report = onnxpad.check(attempt.model, target="ort-cpu")
-        assert report.pads == {"found": 1}, (form.name, form.pad)
+        assert report.pads == {"found": 1}, (form.name, attempt.pad)
         evaluate = Evaluator(fix(attempt.model).model)
         assert all(identical(evaluate(s.feeds), s.expected) for s in attempt.samples)
         names.add(form.name)

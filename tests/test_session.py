@@ -10,12 +10,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 import runtimes
-from graphs import REFLECT, WRAP, command, feeds_for, fix, parse
+from graphs import REFLECT, WRAP, command, feeds_for, fix, parse, troubles
 
 import onnxpad
 from onnxpad._runtime import blocked, profile
 from onnxpad._runtime.job import Job
-from onnxpad._trials.reference import identical
+from onnxpad._trials.compare import identical
 
 ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
@@ -103,7 +103,9 @@ def test_the_blocked_layout_on_older_releases(runtime, library, _has_blocks, nam
     [wanted] = runtime(name).run(Job(model.SerializeToString(), feeds)).outputs
     for custom_op in (False, True):
         onnxpad.fix(model, "m.onnx", custom_op=custom_op, verify=False)
-        job = Job(os.path.abspath("m.onnx"), feeds, placement=True, as_users_do=True)
+        job = Job(
+            os.path.abspath("m.onnx"), feeds, placement=True, opener="onnxpad._api.session:opened"
+        )
         answer = runtime(name).run(job)
         assert identical(answer.outputs[0], wanted)
         assert [step.op_type for step in answer.runs[0]].count("ReorderInput") == 1
@@ -235,6 +237,6 @@ def test_one_file_is_right_on_five_runtimes(run):
     model = conv_net(BLOCKED["wrap"], channels=4, sizes="1,4,9,9")
     targets = ["ort-cpu", "ort-webgpu", "ort-web", "openvino", "tract"]
     result = fix(model, target=targets)
-    assert [f for f in result.report.findings if f.severity != "info"] == []
+    assert troubles(result.report) == []
     for target in targets:
         np.testing.assert_allclose(run(result.model, target), run(model), 1e-4, 1e-4)

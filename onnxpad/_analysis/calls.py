@@ -50,7 +50,7 @@ def callers_of(model: ir.Model) -> dict[ir.Function, list[ir.Node]]:
 def signature(fact: Fact) -> Hashable:
     constant = fact.constant
     if constant is None:
-        return fact.dtype, fact.shape
+        return fact.dtype, fact.shape, fact.absent
     return (
         fact.dtype,
         fact.shape,
@@ -74,13 +74,13 @@ def require_shallow(depth: int) -> None:
 
 def forget_symbols(fact: Fact) -> Fact:
     content = fact.content if fact.constant is not None else None
-    return Fact(fact.dtype, None if fact.dims is None else dims_of(fact.dims), content)
+    return Fact(fact.dtype, None if fact.dims is None else dims_of(fact.dims), content, fact.absent)
 
 
 def join(facts: Sequence[Fact]) -> Fact:
     """What holds whichever of the facts is the true one."""
     first = facts[0]
-    if first.constant is not None and len({*map(signature, facts)}) == 1:
+    if (first.absent or first.constant is not None) and len({*map(signature, facts)}) == 1:
         return first
     dtype = first.dtype if all(fact.dtype == first.dtype for fact in facts) else None
     shapes = [fact.dims for fact in facts if fact.dims is not None]

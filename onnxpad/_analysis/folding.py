@@ -1,7 +1,8 @@
 """Evaluates the ops that exporters compute amounts with, on small tensors.
 
 An integer tensor is an array of objects, each an int or a Symbol, so a vector that is known in
-part is followed element by element. Other tensors are folded only when constant.
+part is followed element by element. So is a float tensor that was cast from one: see `floats`.
+Other tensors are folded only when constant.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxpad._analysis import floats
 from onnxpad._analysis.symbols import ARITHMETIC, Algebra, Integer, Symbol, bounds
 from onnxpad._meaning.pad import Array
 
@@ -21,6 +23,8 @@ MOST_ELEMENTS = 128
 """No larger tensor is folded, so a model cannot make us allocate."""
 
 INDEX_BITS = {ir.DataType.INT32: 32, ir.DataType.INT64: 64}
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_RUN_TIME = (Symbol, floats.Ratio)
 
 Attributes = Mapping[str, Any]
 Inputs = Sequence[Array | None]
@@ -31,7 +35,7 @@ class Unfoldable(Exception):
 
 
 # The others come from a malformed node, which the checker and the runtime will name.
-_CANNOT_FOLD = (
+CANNOT_FOLD = (
     Unfoldable,
     ValueError,
     TypeError,
@@ -47,7 +51,7 @@ def as_content(array: Array, dtype: ir.DataType | None) -> Array:
 
 
 def is_constant(content: Array) -> bool:
-    return content.dtype != object or not any(isinstance(e, Symbol) for e in content.flat)
+    return content.dtype != object or not any(isinstance(e, _RUN_TIME) for e in content.flat)
 
 
 def integers(value: Array | Sequence[int] | None) -> list[int]:
@@ -77,6 +81,11 @@ def slice_arguments(
     axes = list(range(len(starts))) if axes is None else integers(axes)
     steps = [1] * len(starts) if steps is None else integers(steps)
     if not len(starts) == len(stops) == len(axes) == len(steps) or 0 in steps:
+        raise Unfoldable
+    # Backwards to the greatest integer is nothing in ONNX, and the whole way in onnxruntime.
+    if any(
+        step < 0 and stop in (2**31 - 1, 2**63 - 1) for stop, step in zip(stops, steps, strict=True)
+    ):
         raise Unfoldable
     return list(zip(axes, starts, stops, steps, strict=True))
 
@@ -119,7 +128,7 @@ def _expand(x: Array, inputs: Inputs, _: Attributes) -> Array:
 
 def _range(_: Array, inputs: Inputs, __: Attributes) -> Array:
     if any(value is None or value.dtype != object for value in inputs):
-        raise Unfoldable
+        raise Unfoldable  # runtimes count a range of floats in different precisions
     values = range(*(integers(value)[0] for value in inputs))
     return np.array(values if _small([len(values)]) else [], object)
 
@@ -138,6 +147,13 @@ def _equal(a: Array, inputs: Inputs, _: Attributes) -> Array:
 
     compare = np.frompyfunc(same, 2, 1) if a.dtype == object else np.equal
     return np.asarray(compare(a, np.asarray(inputs[1])), bool)
+
+
+def _only_element(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+    """A reduction of a vector of one element, which is how some exporters get a scalar."""
+    if x.shape not in ((), (1,)) or attributes.get("noop_with_empty_axes"):
+        raise Unfoldable
+    return x if attributes.get("keepdims", 1) else x.reshape(())
 
 
 def _present(inputs: Inputs) -> list[Array]:
@@ -168,6 +184,10 @@ _MOVES: dict[str, Callable[[Array, Inputs, Attributes], Any]] = {
     "Range": _range,
     "Equal": _equal,
     "Where": lambda _, inputs, __: np.where(*_present(inputs)),
+    "ReduceProd": _only_element,
+    "ReduceMax": _only_element,
+    "ReduceMin": _only_element,
+    "ReduceSum": _only_element,
 }
 
 # Exactly rounded on every runtime, which the transcendental functions are not.
@@ -195,7 +215,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "Xor": np.logical_xor,
 }
 
-FOLDABLE = frozenset({*_MOVES, *_ON_CONSTANTS, *_LOGIC, *ARITHMETIC, "Cast", "CastLike"})
+FOLDABLE = frozenset({*_MOVES, *_ON_CONSTANTS, *_LOGIC, "Mod", "Clip", "Relu", "Cast", "CastLike"})
 
 
 def fold(
@@ -210,8 +230,10 @@ def fold(
         with np.errstate(all="ignore"):
             content, dtype = _evaluate(op, inputs, dtypes, attributes, algebra)
         _small(content.shape)
-    except _CANNOT_FOLD:
+    except CANNOT_FOLD:
         return None
+    if dtype in _FLOATS and content.dtype == object:
+        return (content.astype(dtype.numpy()) if is_constant(content) else content), dtype
     if dtype is None or (content.dtype == object) != (dtype in INDEX_BITS):
         return None
     if dtype in INDEX_BITS and not all(type(e) in (int, Symbol) for e in content.flat):
@@ -231,7 +253,15 @@ def _evaluate(
         raise Unfoldable
     if op in ("Cast", "CastLike"):
         dtype = ir.DataType(attributes["to"]) if op == "Cast" else dtype
-        return _cast(first, dtype, algebra), dtype
+        return _cast(first, dtypes[0], dtype, algebra), dtype
+    if op in ("Clip", "Relu"):
+        for name, index, bound in (("min", 1, "Max"), ("max", 2, "Min")):
+            limit = operand(inputs, index, {"min": 0} if op == "Relu" else attributes, name)
+            if limit is not None:
+                if not isinstance(limit, np.ndarray):
+                    limit = as_content(np.array(limit, dtype.numpy()), dtype)
+                first = _evaluate(bound, [first, limit], [dtype], {}, algebra)[0]
+        return first, dtype
     if op in _MOVES:
         if op == "ConstantOfShape":
             dtype = attributes["value"].dtype if "value" in attributes else ir.DataType.FLOAT
@@ -242,20 +272,24 @@ def _evaluate(
         return np.asarray(_LOGIC[op](*operands), bool), ir.DataType.BOOL
     if dtype in INDEX_BITS:
         return _integer_arithmetic(op, operands, attributes, algebra, INDEX_BITS[dtype]), dtype
-    if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and len(operands) <= 2:
-        function = _ON_CONSTANTS[op]
-        if function.nin == len(operands):  # type: ignore[attr-defined]
-            return np.asarray(function(*operands)), dtype
+    if dtype in _FLOATS and _ON_CONSTANTS[op].nin == len(operands):  # type: ignore[attr-defined]
+        if all(map(is_constant, operands)):
+            return np.asarray(_ON_CONSTANTS[op](*operands)), dtype
+        if op in floats.OPS:
+            return _each(functools.partial(floats.apply, algebra, op), *operands), dtype
     raise Unfoldable
+
+
+def _each(function: Callable[..., Any], *operands: Any) -> Array:
+    _small(np.broadcast_shapes(*map(np.shape, operands)))
+    return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), object)
 
 
 def _integer_arithmetic(
     op: str, operands: list[Array], attributes: Attributes, algebra: Algebra, bits: int
 ) -> Array:
     def each(name: str, a: Any, b: Any) -> Array:
-        _small(np.broadcast_shapes(np.shape(a), np.shape(b)))
-        function = np.frompyfunc(lambda x, y: algebra.apply(name, x, y, bits), 2, 1)
-        return np.asarray(function(a, b), object)
+        return _each(lambda x, y: algebra.apply(name, x, y, bits), a, b)
 
     x = operands[0]
     if op == "Neg":
@@ -269,10 +303,12 @@ def _integer_arithmetic(
     return functools.reduce(lambda a, b: each(op, a, b), operands)
 
 
-def _cast(x: Array, dtype: ir.DataType, algebra: Algebra) -> Array:
+def _cast(x: Array, old: ir.DataType | None, dtype: ir.DataType, algebra: Algebra) -> Array:
     if x.dtype == object and dtype in INDEX_BITS:
-        narrow = np.frompyfunc(lambda element: algebra.narrow(element, INDEX_BITS[dtype]), 1, 1)
-        return np.asarray(narrow(x), object)
+        x = _each(functools.partial(floats.truncated, algebra), x) if old in _FLOATS else x
+        return _each(lambda element: algebra.narrow(element, INDEX_BITS[dtype]), x)
+    if dtype in _FLOATS and not is_constant(x):
+        return _each(floats.ratio, x)
     if x.dtype == object:
         x = np.array(integers(x), np.int64).reshape(x.shape)
     if x.dtype.kind not in "fiub" or dtype.numpy().kind not in "fiub":

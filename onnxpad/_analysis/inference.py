@@ -14,17 +14,20 @@ from onnxpad._analysis import folding, symbols
 from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._meaning.pad import Array, Shape
 
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
 MOST_AXES = 64
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Fact:
-    """What is known of one tensor. `content` is set for small ones: see `folding`."""
+    """What is known of one tensor. `content` is set for small ones: see `folding`.
+
+    The input of a function that its caller leaves out is `absent`.
+    """
 
     dtype: ir.DataType | None = None
     dims: tuple[Integer, ...] | None = None
     content: Array | None = None
+    absent: bool = False
 
     @property
     def shape(self) -> Shape | None:
@@ -34,13 +37,10 @@ class Fact:
 
     @property
     def constant(self) -> Array | None:
-        if self.content is None or self.dtype is None:
+        if self.content is None or self.dtype is None or not folding.is_constant(self.content):
             return None
-        if self.dtype not in folding.INDEX_BITS:
-            return self.content
-        if not folding.is_constant(self.content):
-            return None
-        return self.content.astype(self.dtype.numpy())
+        is_index = self.dtype in folding.INDEX_BITS
+        return self.content.astype(self.dtype.numpy()) if is_index else self.content
 
 
 def dims_of(shape: Sequence[object]) -> tuple[Integer, ...]:
@@ -88,13 +88,7 @@ class Inference:
         if key not in self._answers:
             self._answers[key] = _ask(definition, proto, inputs, described, opset)
         known = {name: symbol for symbol, name in names.items()}
-        facts = [_read(self._answers[key].get(name), known) for name in proto.output]
-        if node.op_type in _POOLS and _may_drop_a_window(attributes):
-            facts = [
-                Fact(f.dtype, f.dims and (*f.dims[:2], *dims_of([None] * len(f.dims[2:]))))
-                for f in facts
-            ]
-        return facts
+        return [_read(self._answers[key].get(name), known) for name in proto.output]
 
 
 _Described = tuple[int, tuple[int | str, ...] | None, bytes | None]
@@ -148,12 +142,3 @@ def _read(proto: onnx.TypeProto | None, known: dict[str, Symbol]) -> Fact:
         for dim in tensor.shape.dim
     )
     return Fact(dtype, tuple(dims))
-
-
-def _may_drop_a_window(attributes: Sequence[ir.Attr]) -> bool:
-    """With ceil_mode, runtimes drop a window that starts in the padding; onnx may count it."""
-    given = {attribute.name: attribute.value for attribute in attributes}
-    if not given.get("ceil_mode"):
-        return False
-    stride, pad = (np.max(given.get(name) or 0) for name in ("strides", "pads"))
-    return bool(stride + pad > np.min(given.get("kernel_shape") or 0))

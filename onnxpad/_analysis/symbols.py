@@ -1,92 +1,194 @@
-"""Integers known only at run time, with the range that each must lie in.
+"""Integers known only at run time: how each is computed, and the range that it must lie in.
 
-Symbols are interned, so two computations of the same number give the same object.
+Symbols are interned, so two computations of the same number give the same object. Where one axis
+alone decides a number, that holds however it is computed: `(n + 3) // 4 * 4 - n` is `-n % 4`.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from onnxpad._analysis.periodic import Course, combine
 from onnxpad._meaning.pad import LONGEST
 
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    """`op` is "length" for an axis, "unknown" for any other leaf, or a key of ARITHMETIC."""
+    """`op` is "length" for an axis, "unknown" for any other leaf, or a key of ARITHMETIC.
+
+    An axis of the model's inputs has a `name`. `course` follows the length `axis`, from its least.
+    """
 
     op: str
     low: int
     high: int
     from_data: bool
     operands: tuple[Integer, ...] = ()
+    name: str | None = None
+    axis: Symbol | None = None
+    course: Course | None = None
+
+    def __repr__(self) -> str:
+        return f"Symbol({self.name or self.op}, {self.low}, {self.high})"
 
 
 Integer = int | Symbol
 
 
-def _divide(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+def _divide(a: Any, b: Any) -> Any:
+    return abs(a) // abs(b) * (((a < 0) == (b < 0)) * 2 - 1)
 
 
-ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": _divide,
     "Mod": operator.mod,
-    "Max": max,
-    "Min": min,
+    "Max": lambda a, b: a + (b - a) * (b > a),
+    "Min": lambda a, b: a + (b - a) * (b < a),
+    "Broadcast": lambda a, b: a + (b - a) * (a == 1),
 }
+"""Each takes integers or arrays of them."""
 
 
 def bounds(value: Integer) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value.low, value.high)
 
 
-def length() -> Symbol:
-    return Symbol("length", 0, LONGEST, from_data=False)
+def length(low: int = 0, high: int = LONGEST, name: str | None = None) -> Symbol:
+    return Symbol("length", low, high, from_data=False, name=name)
 
 
-def unknown(bits: int) -> Symbol:
-    return Symbol("unknown", -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, from_data=True)
+def unknown(bits: int, *, from_data: bool = True) -> Symbol:
+    return Symbol("unknown", -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, from_data)
 
 
 def from_data(value: Integer) -> bool:
     return isinstance(value, Symbol) and value.from_data
 
 
+def in_order(values: Iterable[Integer]) -> list[Symbol]:
+    """The symbols among `values` and all that they are computed from, operands first."""
+    found: dict[Symbol, None] = {}
+    pending = [value for value in values if isinstance(value, Symbol)][::-1]
+    while pending:
+        missing = [s for s in pending[-1].operands if isinstance(s, Symbol) and s not in found]
+        if missing:
+            pending += missing[::-1]
+        else:
+            found[pending.pop()] = None
+    return list(found)
+
+
+def leaves(values: Iterable[Integer]) -> list[Symbol]:
+    return [symbol for symbol in in_order(values) if not symbol.operands]
+
+
+def evaluate(values: Iterable[Integer], given: Callable[[Symbol], Any]) -> list[Any]:
+    """The values, when each leaf is what `given` says: an integer, or an array of them."""
+    values, known = list(values), dict[Integer, Any]()
+    for symbol in in_order(values):
+        operands = [known.get(operand, operand) for operand in symbol.operands]
+        known[symbol] = ARITHMETIC[symbol.op](*operands) if operands else given(symbol)
+    return [known.get(value, value) for value in values]
+
+
+def course_of(value: Integer) -> tuple[Symbol | None, Course | None]:
+    """The one axis that decides the value, if there is any, and how."""
+    if isinstance(value, int):
+        return None, Course((value,))
+    if value.op == "length":
+        return value, Course((value.low,), 1, 1)
+    return value.axis, value.course
+
+
+def difference(a: Integer, b: Integer) -> int | None:
+    """a - b, if one axis decides both and they are the same distance apart at every length."""
+    (axis, first), (other, second) = course_of(a), course_of(b)
+    if axis is None or axis is not other or first is None or second is None:
+        return None
+    gap = combine("Sub", operator.sub, first, second)
+    return gap.values[0] if gap and gap == Course(gap.values[:1]) else None
+
+
+def agree(a: Integer, b: Integer, *, where_positive: Integer) -> bool:
+    """Whether they are equal at every length at which the third, a size, is above zero."""
+    courses = [course_of(value) for value in (a, b, where_positive)]
+    if a == b or len({axis for axis, _ in courses} - {None}) > 1:
+        return a == b
+    (_, first), (_, second), (_, size) = courses
+    gap = first and second and combine("Sub", operator.sub, first, second)
+    if not gap or not size or gap.step or any(gap.values[gap.start :]):
+        return False
+    return not (gap.first(len(gap.values)) * (size.first(len(gap.values)) > 0)).any()
+
+
 class Algebra:
     """Arithmetic on integers and symbols, as ONNX defines it for a signed type of `bits`."""
 
     def __init__(self) -> None:
-        self._interned: dict[Hashable, Symbol] = {}
+        self._interned: dict[Hashable, Integer] = {}
 
-    def apply(self, op: str, a: Integer, b: Integer, bits: int) -> Integer:
-        if (op in ("Add", "Sub") and b == 0) or (op in ("Mul", "Div") and b == 1):
+    def apply(self, op: str, a: Integer, b: Integer, bits: int = 64) -> Integer:
+        if (op in ("Add", "Sub") and b == 0) or (op in ("Mul", "Div", "Broadcast") and b == 1):
             return a
-        if (op, a) in (("Add", 0), ("Mul", 1)):
+        if (op, a) in (("Add", 0), ("Mul", 1), ("Broadcast", 1)):
             return b
-        if op == "Sub" and a is b:
-            return 0
-        span = _span(op, bounds(a), bounds(b))
-        if span is None or span[0] < -(2 ** (bits - 1)) or span[1] >= 2 ** (bits - 1):
-            # It may overflow or divide by zero, so nothing is known except what it equals.
-            return self._interned.setdefault((op, a, b, bits), unknown(bits))
-        if isinstance(a, int) and isinstance(b, int):
-            return ARITHMETIC[op](a, b)
-        if span[0] == span[1]:
-            return span[0]
-        return self._interned.setdefault(
-            (op, a, b), Symbol(op, *span, from_data(a) or from_data(b), (a, b))
-        )
+        if a is b and op in ("Sub", "Max", "Min", "Broadcast"):
+            return 0 if op == "Sub" else a
+        key = (op, a, b, bits)
+        if key not in self._interned:
+            self._interned[key] = self._new(op, a, b, bits)
+        return self._interned[key]
+
+    def floor_div(self, a: Integer, b: int) -> Integer:
+        exact = a if bounds(a)[0] >= 0 else self.apply("Sub", a, self.apply("Mod", a, b))
+        return self.apply("Div", exact, b)
 
     def narrow(self, value: Integer, bits: int) -> Integer:
-        low, high = bounds(value)
-        if -(2 ** (bits - 1)) <= low and high < 2 ** (bits - 1):
+        if _fits(bounds(value), bits, is_size=isinstance(value, Symbol) and not value.from_data):
             return value
         return self._interned.setdefault(("Cast", value, bits), unknown(bits))
+
+    def _new(self, op: str, a: Integer, b: Integer, bits: int) -> Integer:
+        span = _span(op, bounds(a), bounds(b))
+        are_sizes = not (from_data(a) or from_data(b)) and Symbol in (type(a), type(b))
+        if span is None or not _fits(span, bits, is_size=are_sizes):
+            # It may overflow or divide by zero, so nothing is known except what it equals.
+            return unknown(bits, from_data=from_data(a) or from_data(b))
+        if isinstance(a, int) and isinstance(b, int):
+            return int(ARITHMETIC[op](a, b))
+        (axis_a, course_a), (axis_b, course_b) = course_of(a), course_of(b)
+        axis, course = axis_a or axis_b, None
+        if axis and course_a and course_b and axis_b in (None, axis):
+            course = combine(op, ARITHMETIC[op], course_a, course_b)
+        if axis is None or course is None:
+            symbol = Symbol(op, *span, from_data(a) or from_data(b), (a, b))
+            return span[0] if span[0] == span[1] else symbol
+        if course == course_of(axis)[1]:
+            return axis
+        low, high = _extremes(course, axis.high - axis.low)
+        symbol = Symbol(op, low, high, False, (a, b), None, axis, course)
+        return low if low == high else self._interned.setdefault((axis, course), symbol)
+
+
+def _fits(span: tuple[int, int], bits: int, *, is_size: bool) -> bool:
+    """No real size comes near 2**31, so one that is a small multiple of another fits in int32."""
+    most = 2 ** (bits - 1) * (1024 if is_size and bits == 32 else 1)
+    return -most <= span[0] and span[1] < most
+
+
+def _extremes(course: Course, last: int) -> tuple[int, int]:
+    """Over the positions from 0 to `last`."""
+    values = list(course.values[: last + 1])
+    for i in range(max(last + 1 - course.period, len(values)), last + 1):
+        turns, place = divmod(i - course.start, course.period)
+        values.append(course.values[course.start + place] + turns * course.step)
+    return min(values), max(values)
 
 
 def _span(op: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int] | None:
@@ -94,5 +196,9 @@ def _span(op: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int] | 
         return None
     if op == "Mod":
         return (0, b[1] - 1) if b[0] > 0 else (b[0] + 1, 0)
-    corners = [ARITHMETIC[op](x, y) for x in a for y in b]
+    corners = [*a, *b] if op == "Broadcast" else [ARITHMETIC[op](x, y) for x in a for y in b]
     return min(corners), max(corners)
+
+
+Ranges = Mapping[str, tuple[int, int]]
+"""The least and the greatest length of the inputs' dynamic axes, by name."""

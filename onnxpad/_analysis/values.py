@@ -3,11 +3,15 @@
 Shapes and small integer vectors are followed together, since each needs the other. Sizes come from
 the model's inputs alone: those in `value_info` are often stale, and a rewrite built on one would
 be silently wrong. A declared type or rank is used only where inference has none.
+
+    x: float[1, n]             dims (1, n)
+    s = Shape(x)               dims (2,), content [1, n]
+    p = Mod(Neg(s), [1, 4])    dims (2,), content [0, -n % 4], which lies in 0..3
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -15,12 +19,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import calls, folding, symbols
+from onnxpad._analysis import calls, folding, sizes, symbols
 from onnxpad._analysis.inference import Fact, Inference, dims_of
-from onnxpad._files.convert import quiet, subgraphs
+from onnxpad._files.convert import function_of_graphs, quiet, subgraphs
 from onnxpad._files.weights import Weights
 from onnxpad._meaning.op import CUSTOM_DOMAIN
-from onnxpad._meaning.pad import Array
+from onnxpad._meaning.pad import LONGEST, Array
 
 _LITERALS = {"value_int": np.int64, "value_ints": np.int64}
 _LITERALS |= {"value_float": np.float32, "value_floats": np.float32}  # type: ignore[dict-item]
@@ -31,38 +35,56 @@ def is_pad(node: ir.Node) -> bool:
 
 
 class Facts:
-    """`given` holds facts about the main graph's inputs that the model cannot express."""
+    """`ranges` bound the dynamic axes of the inputs. `given` replaces what an input declares."""
 
     @quiet()
     def __init__(
-        self, model: ir.Model, weights: Weights, given: Mapping[ir.Value, Fact] | None = None
+        self,
+        model: ir.Model,
+        weights: Weights,
+        ranges: symbols.Ranges | None = None,
+        given: Mapping[ir.Value, Fact] | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.weights, self.ranges = model, weights, ranges or {}
         self.opset = model.opset_imports.get("", 0)
         self.callers = calls.callers_of(model)
-        self._weights = weights
+        self.in_functions = function_of_graphs(model)
         self._facts: dict[ir.Value, Fact] = {}
         self._tensors: dict[ir.Value, ir.TensorProtocol] = {}
         self._attributes: dict[ir.Node, dict[str, ir.Attr]] = {}
-        self._algebra = symbols.Algebra()
+        self.algebra = symbols.Algebra()
         self._inference = Inference()
         self._results: dict[Hashable, list[Fact]] = {}
         self._depth = 0
 
-        inputs = [(given or {}).get(v) or _declared(v, sizes=True) for v in model.graph.inputs]
+        inputs = [(given or {}).get(v) or _input(v, self.ranges) for v in model.graph.inputs]
         self._visit_graph(model.graph, inputs, {})
         self._visit_functions()
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return self._facts.get(value, _NOTHING) if value is not None else _NOTHING
 
-    def learn(self, value: ir.Value, fact: Fact) -> None:
-        self._facts[value] = fact
+    @functools.cached_property
+    def is_static(self) -> bool:
+        """Whether every input of the model has a fixed shape."""
+        shapes = [self[value].shape for value in self.model.graph.inputs]
+        return all(shape is not None and None not in shape for shape in shapes)
+
+    def inputs(self, node: ir.Node) -> list[ir.Value | None]:
+        """The node's inputs, with None for each that is left out, here or by a function's caller."""
+        found = [None if self[value].absent else value for value in node.inputs]
+        while found and found[-1] is None:
+            found.pop()
+        return found
+
+    def seen_by_rules(self, node: ir.Node) -> sizes.Node:
+        inputs = [self[value] for value in node.inputs]
+        return sizes.Node(node.op_type, inputs, self.attributes(node), self.algebra)
 
     def assume_vector(self, value: ir.Value, count: int) -> list[symbols.Integer]:
         """Name the elements of an int64 vector whose length only the node that reads it tells."""
         elements: list[symbols.Integer] = [symbols.unknown(64) for _ in range(count)]
-        self.learn(value, Fact(ir.DataType.INT64, (count,), np.array(elements, object)))
+        self._facts[value] = Fact(ir.DataType.INT64, (count,), np.array(elements, object))
         return elements
 
     def attributes(self, node: ir.Node) -> dict[str, Any]:
@@ -74,7 +96,7 @@ class Facts:
         """The value if it is constant, reading it from the weights if it is not too large."""
         tensor = self._tensors.get(value) if value is not None else None
         if tensor is not None and folding.MOST_ELEMENTS < tensor.size <= most_elements:
-            return self._weights.read(tensor)
+            return self.weights.read(tensor)
         return self[value].constant
 
     def is_constant(self, value: ir.Value) -> bool:
@@ -87,8 +109,8 @@ class Facts:
         """What a call tells its function: its arguments, less their symbols, and attributes."""
         function = self.callee(node)
         assert function is not None
-        arguments = [calls.forget_symbols(self[value]) for value in node.inputs]
-        arguments += [_NOTHING] * (len(function.inputs) - len(arguments))
+        arguments = [calls.forget_symbols(self[v]) if v else _ABSENT for v in node.inputs]
+        arguments += [_ABSENT] * (len(function.inputs) - len(arguments))
         defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
         return arguments, defaults | dict(self._attributes.get(node, node.attributes))
 
@@ -123,16 +145,16 @@ class Facts:
         return [self[value] for value in graph.outputs]
 
     def _record(self, value: ir.Value, fact: Fact) -> None:
-        if fact.dtype is None or fact.dims is None:
-            declared = _declared(value, sizes=False)
+        if (fact.dtype is None or fact.dims is None) and not fact.absent:
+            declared = _declared(value)
             dims = declared.dims if fact.dims is None else fact.dims
             fact = Fact(fact.dtype or declared.dtype, dims)
         if fact.content is None and fact.dtype in folding.INDEX_BITS and fact.dims is not None:
-            sizes = [size for size in fact.dims if isinstance(size, int)]
-            if len(sizes) == len(fact.dims) <= 2 and 0 < math.prod(sizes) <= folding.MOST_ELEMENTS:
+            shape = [size for size in fact.dims if isinstance(size, int)]
+            if len(shape) == len(fact.dims) <= 2 and 0 < math.prod(shape) <= folding.MOST_ELEMENTS:
                 bits = folding.INDEX_BITS[fact.dtype]
-                elements = [symbols.unknown(bits) for _ in range(math.prod(sizes))]
-                fact = Fact(fact.dtype, fact.dims, np.array(elements, object).reshape(sizes))
+                elements = [symbols.unknown(bits) for _ in range(math.prod(shape))]
+                fact = Fact(fact.dtype, fact.dims, np.array(elements, object).reshape(shape))
         self._facts[value] = fact
 
     def _tensor_fact(self, value: ir.Value, tensor: ir.TensorProtocol) -> Fact:
@@ -141,7 +163,7 @@ class Facts:
         except ValueError:
             return _NOTHING
         self._tensors[value] = tensor
-        array = self._weights.read(tensor) if tensor.size <= folding.MOST_ELEMENTS else None
+        array = self.weights.read(tensor) if tensor.size <= folding.MOST_ELEMENTS else None
         return Fact(dtype, dims, None if array is None else folding.as_content(array, dtype))
 
     def _visit_node(self, node: ir.Node, bound: Mapping[str, ir.Attr]) -> Sequence[Fact]:
@@ -156,11 +178,19 @@ class Facts:
             return ()
         if not node.domain and (fact := self._fold(node, given)):
             return [fact]
-        inputs = [None if value is None else self[value] for value in node.inputs]
-        attributes = list(self._attributes.get(node, node.attributes).values())
-        opset = self.model.opset_imports.get(node.domain, 0)
-        facts = self._inference.outputs(node, attributes, inputs, opset)
-        return [self._refine(node, given, facts[0]), *facts[1:]]
+        inputs = [value and self[value] for value in self.inputs(node)]
+        known = [fact or _NOTHING for fact in inputs]
+        op = "" if node.domain else node.op_type
+        if op in sizes.SAME_AS_INPUT and known:
+            return [Fact(known[0].dtype, known[0].dims)]
+        facts = [Fact(sizes.keeps_type(op, known))]
+        if facts[0].dtype is None:
+            attributes = list(self._attributes.get(node, node.attributes).values())
+            opset = self.model.opset_imports.get(node.domain, 0)
+            facts = self._inference.outputs(node, attributes, inputs, opset)
+        dims = sizes.of(sizes.Node(op, known, given, self.algebra), facts[0].dims)
+        alike = len(facts) if op == "MaxPool" else 1
+        return [*(Fact(fact.dtype, dims) for fact in facts[:alike]), *facts[alike:]]
 
     def _fold(self, node: ir.Node, given: Mapping[str, Any]) -> Fact | None:
         op = node.op_type
@@ -179,52 +209,35 @@ class Facts:
             if all(isinstance(end, int | None) for end in ends):
                 dims = inputs[0].dims[slice(*ends)]
                 return Fact(ir.DataType.INT64, (len(dims),), np.array(dims, object))
-        needed = node.inputs[:1] if op == "CastLike" else node.inputs
+        needed = self.inputs(node)[:1] if op == "CastLike" else self.inputs(node)
         if op in folding.FOLDABLE and all(v is None or self[v].content is not None for v in needed):
             contents, dtypes = [f.content for f in inputs], [f.dtype for f in inputs]
-            if folded := folding.fold(op, contents, dtypes, given, self._algebra):
+            if folded := folding.fold(op, contents, dtypes, given, self.algebra):
                 return Fact(folded[1], folded[0].shape, folded[0])
         return None
-
-    def _refine(self, node: ir.Node, given: Mapping[str, Any], fact: Fact) -> Fact:
-        """Add what onnx cannot tell from an input that is known only in part."""
-        if node.domain or not node.inputs or fact.dtype is None:
-            return fact
-        source, sizes = self[node.inputs[0]], self[node.inputs[-1]].content
-        if node.op_type in ("ConstantOfShape", "Expand") and sizes is not None and sizes.ndim == 1:
-            dims = source.dims if node.op_type == "Expand" else ()
-            if dims is not None and sizes.dtype == object:
-                return Fact(fact.dtype, _broadcast(dims, sizes.tolist()))
-        if node.op_type == "Reshape" and sizes is not None and sizes.ndim == 1:
-            if not folding.is_constant(sizes):
-                return Fact(fact.dtype, dims_of([n if n != 0 else None for n in sizes]))
-        elif node.op_type == "Slice" and source.dims is not None and len(node.inputs) > 3:
-            axes = self[node.inputs[3]].constant
-            if axes is not None and any(self[v].constant is None for v in node.inputs[1:3]):
-                cut = {int(axis) % max(len(source.dims), 1) for axis in axes.flat}
-                left = (symbols.length() if i in cut else n for i, n in enumerate(source.dims))
-                return Fact(fact.dtype, tuple(left))
-        return fact
 
     def _padded(self, node: ir.Node, given: Mapping[str, Any]) -> Fact:
         source, _, fill = (self[value] for value in (*node.inputs, None, None, None)[:3])
         dtype, dims = source.dtype or fill.dtype, source.dims
         amounts, axes = self.pad_operands(node, given)
-        if dims is None and amounts is not None and axes is None and not has_axes(node):
+        if dims is None and amounts is not None and axes is None and not self.has_axes(node):
             dims = dims_of([None] * (len(amounts) // 2))
         if dims is None:
             return Fact(dtype)
-        axes = axes if has_axes(node) else list(range(len(dims)))
+        axes = axes if self.has_axes(node) else list(range(len(dims)))
         if axes is None or not all(-len(dims) <= axis < len(dims) for axis in axes):
             return Fact(dtype, dims_of([None] * len(dims)))
-        sizes: list[Any] = list(dims)
+        padded = list(dims)
         for i, axis in enumerate(axes):
-            pair = amounts[i :: len(axes)] if amounts and len(amounts) == 2 * len(axes) else [None]
-            if pair != [0, 0]:
-                terms = [sizes[axis], *pair]
-                known = all(isinstance(term, int) for term in terms)
-                sizes[axis] = dims_of([sum(terms) if known else None])[0]
-        return Fact(dtype, tuple(sizes))
+            size: symbols.Integer | None = None
+            if amounts and len(amounts) == 2 * len(axes):
+                growth = self.algebra.apply("Add", amounts[i], amounts[i + len(axes)])
+                size = self.algebra.apply("Add", dims[axis], growth)
+            padded[axis] = sizes.checked(size)
+        return Fact(dtype, tuple(padded))
+
+    def has_axes(self, node: ir.Node) -> bool:
+        return len(self.inputs(node)) > 3
 
     def pad_operands(
         self, node: ir.Node, given: Mapping[str, Any]
@@ -289,27 +302,31 @@ class Facts:
 
 
 _NOTHING = Fact()
+_ABSENT = Fact(absent=True)
 
 
-def has_axes(node: ir.Node) -> bool:
-    return len(node.inputs) > 3 and node.inputs[3] is not None
+def axis_name(value: ir.Value, axis: int) -> str:
+    """What `--dim` calls an axis of an input: its own name, or else as in x[2]."""
+    dim = value.shape[axis] if value.shape else None
+    return str(getattr(dim, "value", None) or f"{value.name}[{axis}]")
 
 
-def _declared(value: ir.Value, *, sizes: bool) -> Fact:
+def _input(value: ir.Value, ranges: symbols.Ranges) -> Fact:
+    """Axes of one name get a symbol each, since no runtime makes them equal."""
+    fact = _declared(value)
+    if value.shape is None or fact.dims is None:
+        return fact
+    dims = list(dims_of(list(value.shape)))
+    for axis, size in enumerate(dims):
+        if not isinstance(size, int):
+            name = axis_name(value, axis)
+            dims[axis] = symbols.length(*ranges.get(name, (0, LONGEST)), name)
+    return Fact(fact.dtype, tuple(dims))
+
+
+def _declared(value: ir.Value) -> Fact:
+    """Its type and rank, but not its sizes."""
     dtype = value.type.dtype or None if isinstance(value.type, ir.TensorType) else None
     if value.shape is None or (dtype is None and value.type is not None):
         return Fact(dtype)
-    return Fact(dtype, dims_of(list(value.shape) if sizes else [None] * len(value.shape)))
-
-
-def _broadcast(
-    dims: Sequence[symbols.Integer], sizes: Sequence[symbols.Integer]
-) -> tuple[symbols.Integer, ...]:
-    def one(a: symbols.Integer, b: symbols.Integer) -> symbols.Integer:
-        wide = [n for n in dict.fromkeys((a, b)) if n != 1] or [1]
-        # A symbol may turn out to be 1, and then gives way to the other.
-        decided = wide if len(wide) == 1 else [n for n in wide if isinstance(n, int)]
-        return next((n for n in decided if symbols.bounds(n)[0] >= 0), symbols.length())
-
-    pairs = itertools.zip_longest(dims[::-1], sizes[::-1], fillvalue=1)
-    return tuple(one(a, b) for a, b in pairs)[::-1]
+    return Fact(dtype, dims_of([None] * len(value.shape)))

@@ -6,7 +6,7 @@ import os
 import warnings
 from typing import IO, Any
 
-from onnxpad._api.fix import Targets
+from onnxpad._api.request import Targets
 from onnxpad._api.result import Result
 
 

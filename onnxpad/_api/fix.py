@@ -2,68 +2,72 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from onnxpad import _targets
+from onnxpad import _progress
+from onnxpad._api import blocked as blocking
+from onnxpad._api.request import Dims, Request, Targets, for_static_targets, inputs_for, request
 from onnxpad._api.result import Result, as_given
 from onnxpad._files import protos
-from onnxpad._files.convert import quiet, to_ir
+from onnxpad._files.convert import quiet
 from onnxpad._files.load import ModelLike, Source, load
 from onnxpad._files.save import check_destination, save
-from onnxpad._forms.choice import Goal
-from onnxpad._plan.findings import every_target, findings, summaries
-from onnxpad._plan.rounds import Transformed, transform
-from onnxpad._read.survey import survey
-from onnxpad._report import (
-    Finding,
-    OnnxPadError,
-    Report,
-    Verification,
-    VerificationError,
-    printable,
-)
-from onnxpad._trials.inputs import Inputs
+from onnxpad._passes.context import Goal
+from onnxpad._plan import findings, outcome, rounds
+from onnxpad._plan.planner import Choice
+from onnxpad._progress import Progress
+from onnxpad._read.site import Site
+from onnxpad._report import Broken, Finding, Report, Verification, VerificationError
+from onnxpad._runtime.runner import RunnerLike
+from onnxpad._targets import DEFAULT, Target
 
-Targets = str | Iterable[str]
+if TYPE_CHECKING:
+    from onnxpad._trials.verifier import Verifier
+
+Output = str | os.PathLike[str] | None
 
 
-def check(model: ModelLike, *, target: Targets | None = None) -> Report:
+def check(
+    model: ModelLike,
+    *,
+    target: Targets | None = None,
+    dims: Dims | None = None,
+    runner: RunnerLike | None = None,
+    verify: bool = True,
+) -> Report:
     """Report what is wrong with the padding in `model`, and change nothing.
 
-    With no `target` the findings cover every target, and `ok` follows ort-cpu.
+    With no `target` and no `runner` the findings cover every target, and `ok` follows ort-cpu.
+    The other arguments are those of `fix`.
     """
-    requested = _targets.parse(_targets.DEFAULT if target is None else target)
-    shown = every_target(requested) if target is None else requested
-    source = load(model)
-    found = survey(to_ir(source.skeleton), source.weights)
-    problems = findings(found, shown, advise=True)
-    nodes, opset = _count_nodes(source.skeleton), protos.opset(source.skeleton)
-    pads = {"found": len(found.sites) + len(found.unreadable)}
-    return Report(
-        tuple(problems), summaries(problems, shown, requested), nodes, nodes, opset, opset, pads
-    )
+    asked = request(target, dims=dims, runner=runner, verify=verify)
+    with _progress.shown("Reading the model") as progress:
+        return run_check(model, asked, progress, everywhere=target is None and runner is None)
 
 
 def fix(
     model: ModelLike,
-    output: str | os.PathLike[str] | None = None,
+    output: Output = None,
     *,
-    target: Targets = "ort-cpu",
+    target: Targets = DEFAULT,
     opset: str | int = "auto",
     any_size: bool = False,
     custom_op: bool = False,
     verify: bool = True,
     inputs: Mapping[str, Any] | None = None,
+    dims: Dims | None = None,
+    runner: RunnerLike | None = None,
+    blocked: bool = False,
 ) -> Result:
-    """Write every pad in `model` in the best form for the targets.
+    """Write all the padding in `model` in the best form for the targets.
 
     Args:
         model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`. It is not changed.
@@ -72,119 +76,133 @@ def fix(
         opset: "auto" raises a model that wraps to opset 19 if that helps; or "keep", or a number.
         any_size: Also rewrite a Pad that would only raise an error on a short input.
         custom_op: Write onnxpad's own faster Pad, which needs its library at run time.
-        verify: Compare the rewrites with the definition, and the result with the original.
+        verify: Try each border on the targets, and compare the result with the original.
         inputs: Arrays by input name, for a model that does not run on generated ones.
+        dims: The (least, greatest) length of the inputs' dynamic axes, by name. Either may be None.
+        runner: `runner(path, feeds) -> outputs`, or a command, that runs a model on your runtime.
+        blocked: Write the graph that `session` runs, for onnxruntime on a CPU like this one.
 
     Raises:
         OnnxPadError: The model or an argument cannot be used, or verification failed.
     """
-    goal = Goal(_targets.parse(target), any_size, custom_op)
-    return run_fix(model, output, goal, opset, verify=verify, inputs=inputs)
+    options = {"opset": opset, "any_size": any_size, "custom_op": custom_op, "blocked": blocked}
+    asked = request(target, verify=verify, inputs=inputs, dims=dims, runner=runner, **options)  # type: ignore[arg-type]
+    with _progress.shown("Reading the model") as progress:
+        return run_fix(model, output, asked, progress)
 
 
 @quiet()
-def run_fix(
-    model: ModelLike,
-    output: str | os.PathLike[str] | None,
-    goal: Goal,
-    opset: str | int,
-    *,
-    verify: bool,
-    inputs: Mapping[str, Any] | None = None,
-    compare_models: bool = True,
-    progress: Callable[[str], None] = lambda _: None,
-) -> Result:
-    """An export is compared with its module, and so does without `compare_models`."""
-    opset = parse_opset(opset)
-    if goal.custom_op and (cannot := [t for t in goal.targets if not t.runtime.loads_custom_op]):
-        able = " and ".join(name for name, r in _targets.RUNTIMES.items() if r.loads_custom_op)
-        raise OnnxPadError(f"{cannot[0]} cannot load the custom op. It is for {able} only.")
-    progress("Reading the model")
-    source = load(model)
-    if output is not None:
-        check_destination(Path(output), source.weights.files)
-    feeds = Inputs(source.skeleton, inputs)
-    first = survey(to_ir(source.skeleton), source.weights)
-    before = findings(first, goal.targets, advise=False)
-    progress("Rewriting the pads")
-    result = transform(source, first, goal, opset)
-    report = _report(source, result, before, goal)
-    if verify and result.skeleton is not source.skeleton:
-        report = _verified(
-            report, source, result, feeds if compare_models else None, goal, progress
+def run_check(model: ModelLike, asked: Request, progress: Progress, *, everywhere: bool) -> Report:
+    goal = asked.goal
+    with verifying(asked, progress) as verifier:
+        source = load(model)
+        source, notes = for_static_targets(source, goal, inputs_for(source, asked))
+        shown = (*goal.targets, *(findings.other_targets(goal.targets) if everywhere else ()))
+        survey = rounds.read(source, goal)
+        found, choices = findings.advised(
+            survey, replace(goal, targets=shown), verifier and verifier.trials
         )
-    moved = None
+        found += (*notes, *blocking.what_it_is(source.skeleton, shown))
+        steps = [*verifier.of_sites(choices)] if verifier else []
+    report = _report(source.skeleton, source.skeleton, survey.sites, None)
+    return _with(report, [*found, *steps], shown, goal, choices)
+
+
+@quiet()
+def run_fix(model: ModelLike, output: Output, asked: Request, progress: Progress) -> Result:
+    with verifying(asked, progress) as verifier:
+        source = load(model)
+        if output is not None:
+            check_destination(output, source.weights.files)
+        return fixed(model, source, output, asked, verifier, progress)
+
+
+def fixed(
+    given: ModelLike,
+    source: Source,
+    output: Output,
+    asked: Request,
+    verifier: Verifier | None,
+    progress: Progress,
+    earlier: Sequence[Finding | Verification] = (),
+) -> Result:
+    """`earlier` is what a step before this one has to report."""
+    blocking.require_plain(source.skeleton)
+    goal = asked.goal
+    source, notes = for_static_targets(source, goal, inputs_for(source, asked))
+    inputs = inputs_for(source, replace(asked, goal=replace(goal, ranges={})) if notes else asked)
+    progress("Planning")
+    plan = rounds.make(source, goal, asked.opset, verifier and verifier.trials)
+    told: list[Finding | Verification] = [*earlier, *outcome.findings(plan, goal), *notes]
+    result = replace(source, skeleton=plan.skeleton)
+    if asked.blocked:
+        progress("Blocking the channels")
+        result, said = blocking.for_a_file(result)
+        told += said
+    report = _report(source.skeleton, result.skeleton, plan.first, plan.made)
+    shown = (*goal.targets, *findings.other_targets(goal.targets))
+    summed = functools.partial(
+        _with, shown=shown, goal=goal, last=plan.last, more=outcome.elsewhere(plan, goal)
+    )
+    try:
+        for step in verifier.of_plan(source, plan, result, goal, inputs, told) if verifier else ():
+            told.append(step)
+    except Broken as broken:
+        raise failure(summed(report, told), broken.step) from None
+    report, moved = summed(report, told), None
     if output is not None:
         progress("Writing the model")
-        moved = save(result.skeleton, source, Path(output))
+        moved = save(result.skeleton, result, Path(output))
         report = replace(report, output=os.fspath(output))
-    return Result(report, functools.partial(as_given, model, result.skeleton, source, moved))
+    return Result(report, functools.partial(as_given, given, result.skeleton, result, moved))
 
 
-def parse_opset(opset: str | int) -> str | int:
-    text, newest = str(opset).strip().lower(), onnx.defs.onnx_opset_version()
-    if text in ("auto", "keep"):
-        return text
-    if text.isdecimal() and 7 <= int(text) <= newest:
-        return int(text)
-    raise OnnxPadError(
-        f"The opset must be auto, keep or a number from 7 to {newest}, not '{printable(opset)}'."
-    )
+def failure(report: Report, step: Verification) -> VerificationError:
+    cause = f"Verification against {step.runtime} failed: {step.detail}."
+    remedy = "Nothing was written. Please report this, with the model if you can."
+    found = (Finding("verification-failed", "error", "", (), cause, remedy), *report.findings)
+    report = replace(report, findings=found, verification=(*report.verification, step))
+    return VerificationError(f"{cause} {remedy}", report)
 
 
-def _report(source: Source, result: Transformed, before: list[Finding], goal: Goal) -> Report:
-    log, shown = result.log, every_target(goal.targets)
-    remaining = findings(result.survey, goal.targets, advise=False)
-    elsewhere = findings(result.survey, shown[len(goal.targets) :], advise=False)
-    still = {(finding.node, finding.cause) for finding in remaining}
-    repaired = [
-        replace(f, severity="info", remedy=log.remedies.get(f.node, "Repaired."), least_length=None)
-        for f in before
-        if (f.node, f.cause) not in still
-    ]
-    found = (*remaining, *log.notes, *log.unfused.values(), *repaired)
-    return Report(
-        findings=found,
-        targets=summaries([*found, *elsewhere], shown, goal.targets),
-        nodes_before=_count_nodes(source.skeleton),
-        nodes_after=_count_nodes(result.skeleton),
-        opset_before=protos.opset(source.skeleton),
-        opset_after=protos.opset(result.skeleton),
-        pads={"found": len(log.outcomes), **dict(sorted(Counter(log.outcomes.values()).items()))},
-    )
+@contextlib.contextmanager
+def verifying(asked: Request, progress: Progress) -> Iterator[Verifier | None]:
+    if not asked.verify:
+        yield None
+        return
+    # The child processes start first. onnx's reference implementation is slow to import.
+    from onnxpad._trials.machines import Machines  # noqa: PLC0415
+
+    with Machines(asked.goal.targets, asked.runner) as machines:
+        from onnxpad._trials.verifier import Verifier  # noqa: PLC0415
+
+        yield Verifier(machines, asked.goal.targets, progress)
 
 
-def _verified(
-    report: Report,
-    source: Source,
-    result: Transformed,
-    inputs: Inputs | None,
-    goal: Goal,
-    progress: Callable[[str], None],
+def _report(
+    before: onnx.ModelProto,
+    after: onnx.ModelProto,
+    sites: Sequence[Site],
+    made: Sequence[Choice] | None,
 ) -> Report:
-    # onnx's reference implementation is slow to import, and only verification needs it.
-    from onnxpad._trials.stages import stages  # noqa: PLC0415
-    from onnxpad._trials.whole_model import Comparison  # noqa: PLC0415
-
-    log = result.log
-    exact = not log.fusions and report.opset_before == report.opset_after
-    least = max((note.least_length or 1 for note in log.notes), default=1)
-    models = (source.skeleton, result.skeleton, source.weights)
-    comparison = Comparison(*models, inputs, exact, least) if inputs else None
-    for outcome in stages(comparison, goal.targets, log, progress):
-        if not isinstance(outcome, Verification):
-            report = replace(report, findings=(*report.findings, outcome))
-            continue
-        report = replace(report, verification=(*report.verification, outcome))
-        if outcome.status == "failed":
-            cause = f"Verification against {outcome.runtime} failed: {outcome.detail}."
-            remedy = "Nothing was written. Please report this, with the model if you can."
-            failure = Finding("verification-failed", "error", "", (), cause, remedy)
-            raise VerificationError(
-                f"{cause} {remedy}", replace(report, findings=(failure, *report.findings))
-            )
-    return report
+    nodes = (sum(len(body.node) for body in protos.bodies(model)) for model in (before, after))
+    pads, windows = (outcome.tally(sites, made, windows=which) for which in (False, True))
+    return Report(
+        (), (), *nodes, protos.opset(before), protos.opset(after), pads=pads, windows=windows
+    )  # type: ignore[arg-type, call-arg, misc]
 
 
-def _count_nodes(model: onnx.ModelProto) -> int:
-    return sum(len(body.node) for body in protos.bodies(model))
+def _with(
+    report: Report,
+    told: Iterable[Finding | Verification],
+    shown: Sequence[Target],
+    goal: Goal,
+    last: Sequence[Choice],
+    more: Sequence[Finding] = (),
+) -> Report:
+    """`more` count towards the summaries of the targets, but are not listed."""
+    found = tuple(each for each in told if isinstance(each, Finding))
+    steps = tuple(each for each in told if isinstance(each, Verification))
+    counted = [f for f in found if f.code != "breaks-other-target"] + list(more)
+    summaries = findings.summaries(counted, shown, goal.targets, last)
+    return replace(report, findings=found, verification=steps, targets=summaries)

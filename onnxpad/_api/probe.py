@@ -11,19 +11,19 @@ import onnx
 from onnxpad._analysis.values import Facts
 from onnxpad._files.convert import to_ir
 from onnxpad._files.weights import Weights
-from onnxpad._forms.choice import objections_to
 from onnxpad._meaning.op import Op
 from onnxpad._meaning.pad import Array
-from onnxpad._read.describe import describe
+from onnxpad._read.describe import around, describe
+from onnxpad._read.site import Site
 from onnxpad._runtime.backends import BACKENDS
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import NotInstalled, Worker
-from onnxpad._targets.conditions import MOVES_DATA
+from onnxpad._targets import RUNTIMES, Target, objections_to
 from onnxpad._targets.limit import Effect, Limit, Measured
-from onnxpad._trials.on_target import installed_as
-from onnxpad._trials.reference import Evaluator, identical
+from onnxpad._trials.compare import matches
+from onnxpad._trials.machines import own_error
+from onnxpad._trials.reference import Evaluator
 from onnxpad._trials.samples import noise
-from onnxpad._trials.whole_model import close
 
 _RIGHT = "right"
 # Reading stray memory gives wrong values or a crash, as luck has it.
@@ -63,9 +63,10 @@ def probe_installed(progress: Callable[[str], None]) -> list[Probe]:
 
 def probe(worker: Worker) -> Probe:
     """Rows for other releases are run too: the fault must then be absent."""
+    release, error = Target(RUNTIMES[worker.target]).installed(worker.version), own_error(worker)
     rows = (
-        _row(limit, limit.evidence, worker)
-        for limit in installed_as(worker).runtime.limits
+        _row(limit, limit.evidence, release, worker, error)
+        for limit in release.runtime.limits
         if isinstance(limit.evidence, Measured)
     )
     return Probe(worker.target, worker.version, None, tuple(rows))
@@ -73,13 +74,15 @@ def probe(worker: Worker) -> Probe:
 
 def ops_of_case(case: Measured) -> list[Op]:
     """Those that move data, as opposed to computing indices."""
-    facts = Facts(to_ir(onnx.parser.parse_model(case.case)), Weights())
-    ops = (describe(node, facts) for node in facts.model.graph)
-    return [op for op in ops if MOVES_DATA(op) and op.dtype != "int64"]
+    facts, ops = Facts(to_ir(case.model()), Weights()), []
+    for node in (node for node in facts.model.graph if node.inputs and node.inputs[0]):
+        site = Site(nodes=(node,), source=node.inputs[0])  # type: ignore[arg-type]
+        ops.append(describe(node, facts, around(site, facts), site.output))
+    return [op for op in ops if op.dtype != "int64" and op.type not in ("Shape", "Transpose")]
 
 
-def _row(limit: Limit, case: Measured, worker: Worker) -> Row:
-    release, ops = installed_as(worker), ops_of_case(case)
+def _row(limit: Limit, case: Measured, release: Target, worker: Worker, error: float) -> Row:
+    ops = ops_of_case(case)
     on_placement = limit.effect is Effect.LEAVES_ACCELERATOR
     others = [
         found.limit.effect.value
@@ -89,22 +92,24 @@ def _row(limit: Limit, case: Measured, worker: Worker) -> Row:
     expected = [limit.effect.value] if release.suffers(limit) else others or [_RIGHT]
     # Values of its own, or stray memory might hold the right answer from the row before.
     rng = np.random.default_rng(list(limit.cause.encode()))
-    observed = _observe(case, {op.type for op in ops if on_placement}, worker, rng)
+    model = case.model()
+    feeds = {value.name: _feed(value, case.length, rng) for value in model.graph.input}
+    wanted = Evaluator(model)(feeds)
+    if release.runtime.static:
+        element = model.graph.output[0].type.tensor_type.elem_type
+        model.graph.output[0].type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(element, wanted.shape)
+        )
+    answer = worker.run(Job(model.SerializeToString(), feeds, placement=on_placement))
+    observed = _RIGHT
+    if answer.failure:
+        observed = (Effect.CRASH if answer.crashed else Effect.REFUSED).value
+    elif not matches(answer.outputs[0], wanted, error, computes=any(op.window for op in ops)):
+        observed = Effect.WRONG_VALUES.value
+    elif on_placement and {op.type for op in ops} & {*answer.on_cpu}:
+        observed = Effect.LEAVES_ACCELERATOR.value
     agrees = any(observed == effect or {observed, effect} <= _ALIKE for effect in expected)
     return Row(limit.code, limit.cause, expected[0], observed, agrees)
-
-
-def _observe(case: Measured, watched: set[str], worker: Worker, rng: np.random.Generator) -> str:
-    model = onnx.parser.parse_model(case.case)
-    feeds = {value.name: _feed(value, case.length, rng) for value in model.graph.input}
-    answer = worker.run(Job(model.SerializeToString(), feeds, placement=bool(watched)))
-    if answer.failure:
-        return (Effect.CRASH if answer.crashed else Effect.REFUSED).value
-    got, wanted = answer.outputs[0], Evaluator(model)(feeds)
-    computes = any(node.op_type in ("Conv", "AveragePool") for node in model.graph.node)
-    if not (close if computes else identical)(got, wanted):
-        return Effect.WRONG_VALUES.value
-    return Effect.LEAVES_ACCELERATOR.value if watched & {*answer.on_cpu} else _RIGHT
 
 
 def _feed(value: onnx.ValueInfoProto, length: int, rng: np.random.Generator) -> Array:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import json
-import os
 import re
 import statistics
 import tempfile
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,25 +17,27 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpad._edit.editor import Editor, pad_label
-from onnxpad._files import protos
+from onnxpad._api.session import one_target
+from onnxpad._edit.editor import edit
+from onnxpad._edit.patch import Name
+from onnxpad._files import npz, protos
 from onnxpad._files.convert import to_ir, to_proto
 from onnxpad._files.load import load
 from onnxpad._files.save import check_destination, stage, write_atomically
 from onnxpad._meaning.pad import Array
-from onnxpad._plan.findings import findings
+from onnxpad._passes.context import Goal
+from onnxpad._plan.findings import advised
 from onnxpad._read.describe import data_nodes
 from onnxpad._read.survey import Survey, survey
+from onnxpad._read.windows import is_window
 from onnxpad._report import Finding, OnnxPadError, printable
 from onnxpad._runtime.job import Answer, Job
 from onnxpad._runtime.library import library_for
 from onnxpad._runtime.profile import Step
 from onnxpad._runtime.providers import onnxruntime
-from onnxpad._runtime.session import one_target
 from onnxpad._runtime.worker import NotInstalled, Worker
 from onnxpad._targets import DEFAULT
 from onnxpad._trials.inputs import CannotGenerate, Inputs
-from onnxpad._trials.on_target import installed_as
 
 _TIMED_RUNS = 5
 # onnxruntime adds to the name of a node that it inlines or replaces, and this survives.
@@ -76,24 +75,27 @@ class RunReport:
 
 
 def run(
-    model: Path, target: str, given: Mapping[str, Any], output: Path | None, *, timed: bool
+    model: Path, target: str, given: Mapping[str, Any], output: str | None, *, timed: bool
 ) -> RunReport:
-    name, source = one_target(target).name, load(model)
+    chosen, source = one_target(target), load(model)
+    name = chosen.name
     if output is not None:
         check_destination(output, source.weights.files)
-        if output.resolve() == model.resolve():
+        if Path(output).resolve() == model.resolve():
             raise OnnxPadError(f"The output {printable(output)} is the model. Name an .npz file.")
     inputs, found = Inputs(source.skeleton, given), survey(to_ir(source.skeleton), source.weights)
     library_for(source.skeleton)  # a missing library is not the model's failure
     with tempfile.TemporaryDirectory(prefix="onnxpad-") as folder, _start(name) as worker:
-        known = findings(found, [installed_as(worker)], advise=True)
+        known, _ = advised(found, Goal((chosen.installed(worker.version),)))
         labels = _tag_pads(found)
         try:
             [path] = stage([to_proto(found.facts.model)], source.weights, Path(folder))
         except OSError as error:
             raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
         placed = None if name == DEFAULT else f"{folder}/placed.onnx"
-        job = Job(str(path), {}, placement=True, as_users_do=True, placed_graph=placed)
+        job = Job(
+            str(path), {}, placement=True, opener="onnxpad._api.session:opened", placed_graph=placed
+        )
         job = replace(job, repeats=1 + _TIMED_RUNS) if timed else job
         feeds, answer = _first_that_runs(job, inputs, worker)
         report = RunReport(name, worker.version, tuple(known), _described(feeds))
@@ -105,19 +107,31 @@ def run(
     arrays = dict(itertools.chain(*map(_as_arrays, names, answer.outputs)))
     shares = [_share(steps, copies) for steps in answer.runs[1:]]  # the first run warms up
     if output is not None:
-        write_atomically(output, _npz(arrays))
+        write_atomically(Path(output), npz.encode(arrays))
+    unblocked = (
+        Finding(
+            "not-blocked",
+            "info",
+            "",
+            (),
+            _TAG.sub(lambda m: labels[int(m[1])], note),
+            "Nothing is wrong.",
+        )
+        for note in answer.notes
+    )
     return replace(
         report,
+        findings=(*report.findings, *unblocked),
         outputs=_described(arrays),
         pads=_pad_runs(labels, answer.runs[-1], copies),
         padding_share=statistics.median(shares) if shares else None,
-        output=os.fspath(output) if output else None,
+        output=output,
     )
 
 
 def _start(target: str) -> Worker:
     try:
-        return Worker(target)
+        return Worker(target).started()
     except NotInstalled as reason:
         onnxruntime(target)  # says what to install, if that is the cause
         raise OnnxPadError(f"{reason}.") from None
@@ -125,14 +139,12 @@ def _start(target: str) -> Worker:
 
 def _tag_pads(found: Survey) -> list[str]:
     """Name the nodes of each pad after its index in the list of labels that is returned."""
-    groups = [data_nodes(site.nodes, site.output) for site in found.sites]
     by_label: dict[tuple[object, str], list[ir.Node]] = defaultdict(list)
-    for nodes in (*groups, *found.others, *([node] for node in found.unreadable)):
-        by_label[nodes[-1].graph, pad_label(nodes[-1])] += nodes
-    editor = Editor(found.facts)
-    for index, nodes in enumerate(by_label.values()):
-        for node in nodes:
-            editor.rename(node, f"onnxpad-tag-{index}-")
+    for site in found.sites:
+        if nodes := [node for node in data_nodes(site.nodes, site.output) if not is_window(node)]:
+            by_label[site.last.graph, site.label] += nodes
+    groups = enumerate(by_label.values())
+    edit(found.facts.model, (Name(n, f"onnxpad-tag-{i}-") for i, nodes in groups for n in nodes))
     return [label for _, label in by_label]
 
 
@@ -201,12 +213,3 @@ def _as_arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
 
 def _described(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
     return tuple(Tensor(name, x.dtype.name, list(x.shape)) for name, x in arrays.items())
-
-
-def _npz(arrays: Mapping[str, Array]) -> bytes:
-    """numpy.savez would take an output named "file" for its own argument."""
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-    return content.getvalue()

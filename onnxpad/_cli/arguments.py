@@ -1,4 +1,4 @@
-"""Reads --input and --shape."""
+"""Reads --input, --shape and --dim."""
 
 from __future__ import annotations
 
@@ -18,6 +18,19 @@ def read_inputs(arrays: Sequence[str], shapes: Sequence[str]) -> dict[str, Array
     if repeated := [name for name in names if names.count(name) > 1]:
         raise OnnxPadError(f"The input '{printable(repeated[0])}' is given more than once.")
     return dict(found)
+
+
+def read_dims(texts: Sequence[str]) -> dict[str, tuple[int | None, int | None]]:
+    found = {}
+    for text in texts:
+        match = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]*)\s*(\.\.|…|$)\s*([0-9]*)\s*", text)
+        if match is None or not (match[2] or match[4]):
+            raise OnnxPadError(f"--dim takes NAME=MIN..MAX, not '{printable(text)}'.")
+        if match[1] in found:
+            raise OnnxPadError(f"The axis '{printable(match[1])}' is given more than once.")
+        low, high = (int(n) if n else None for n in (match[2], match[4] if match[3] else match[2]))
+        found[match[1]] = low, high
+    return found
 
 
 def _array(text: str) -> tuple[str, Array]:

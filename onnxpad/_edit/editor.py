@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from onnxpad._analysis.folding import MOST_ELEMENTS, as_content
-from onnxpad._analysis.inference import Fact, dims_of
-from onnxpad._analysis.values import Facts
-from onnxpad._files.convert import all_nodes, label, name_of, roots, subgraphs
+from onnxpad._edit.names import MARK, origin, site_label
+from onnxpad._edit.patch import (
+    Change,
+    Declaration,
+    Name,
+    Operand,
+    Opset,
+    OwnFunction,
+    Patch,
+    Piece,
+)
+from onnxpad._files.convert import all_graphs, function_of_graphs, name_of, subgraphs
 from onnxpad._meaning.pad import Array
 
-MARK = "/onnxpad/"
-"""Every node that we add is named after its pad, then this, so that it can be traced back."""
 
+def edit(model: ir.Model, changes: Iterable[Change]) -> bool:
+    """Make the changes, which come in graph order. Returns whether there were any.
 
-def standing_for(name: str) -> str | None:
-    """The name of the pad that a node of ours stands for."""
-    return name.rpartition(MARK)[0] or None
-
-
-def pad_label(node: ir.Node) -> str:
-    return standing_for(label(node)) or label(node)
+    Every name that a user could rely on is kept. What the changes leave unused is removed, and
+    nothing that was unused before.
+    """
+    edits = [change for change in changes if not isinstance(change, Patch) or change.replacements]
+    if edits:
+        editor = _Editor(model)
+        for change in edits:
+            editor.apply(change)
+        editor.sweep()
+    return bool(edits)
 
 
 def tensor_of(array: Array, name: str) -> ir.TensorProtocol:
@@ -33,159 +46,49 @@ def tensor_of(array: Array, name: str) -> ir.TensorProtocol:
     return ir.Tensor(array, name=name)
 
 
-class Editor:
-    """Edits keep every name that a user could rely on. Call `finish` after the last one."""
+def array_key(array: Array) -> tuple[object, ...]:
+    return array.dtype, array.shape, (*array.flat,) if array.dtype == object else array.tobytes()
 
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
-        self.model = facts.model
-        self.changed = False
+
+def int64s(values: Iterable[int]) -> Array:
+    return np.array(list(values), np.int64)
+
+
+class _Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
         self._replaced: dict[ir.Value, ir.Value] = {}
         self._orphans: list[ir.Value] = []
-        self._constants: dict[tuple[object, ...], ir.Value] = {}
+        self._shared: dict[tuple[object, ...], Sequence[ir.Value]] = {}
+        self._moved: set[ir.Node] = set()
         self._counts: dict[str, int] = {}
-        self._names: set[str | None] = set()
-        self._in_functions: set[ir.Graph] = set()
-        for root in roots(self.model):
-            for graph in (root, *root.subgraphs()):
-                self._names.update(graph.initializers, (value.name for value in graph.inputs))
-                for node in graph:
-                    self._names.update((node.name, *(value.name for value in node.outputs)))
-                if root is not self.model.graph:
-                    self._in_functions.add(graph)
+        self._names: set[str | None] = {function.name for function in model.functions.values()}
+        self._functions = function_of_graphs(model)
+        for graph in all_graphs(model):
+            self._names.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                self._names.update((node.name, *(value.name for value in node.outputs)))
 
-    def current(self, value: ir.Value) -> ir.Value:
-        """What stands where `value` stood before the edits."""
-        while value in self._replaced:
-            value = self._replaced[value]
-        return value
+    def apply(self, change: Change) -> None:
+        match change:
+            case Patch():
+                for node, operand in change.replacements.items():
+                    self._move_up(change.needs_first, node)
+                    if isinstance(operand, Piece):
+                        self._replace(node, self._splice(operand, node))
+                    else:
+                        self._bypass(node, self._current(operand))
+            case OwnFunction(function, calls):
+                self._call_a_copy(function, calls)
+            case Declaration(value, dtype, shape):
+                value.type = value.type if dtype in (None, value.dtype) else ir.TensorType(dtype)  # type: ignore[arg-type]
+                value.shape = shape
+            case Opset(version):
+                self._set_opset(version)
+            case Name(node, name):
+                node.name = self._fresh(name)
 
-    def fresh_name(self, base: str) -> str:
-        name = base
-        while name in self._names:
-            self._counts[base] = self._counts.get(base, 0) + 1
-            name = f"{base}_{self._counts[base]}"
-        self._names.add(name)
-        return name
-
-    def constant(self, array: Array, beside: ir.Node) -> ir.Value:
-        """A constant that `beside` can read, shared within its graph."""
-        graph = _graph_of(beside)
-        data = (*array.flat,) if array.dtype == object else array.tobytes()
-        key = (graph, array.dtype, array.shape, data)
-        if key in self._constants:
-            return self._constants[key]
-        name = self.fresh_name("onnxpad_constant")
-        tensor = tensor_of(array, name)
-        # Below IR version 4 an initializer must be an input, but an early Constant is float only.
-        old = self.model.ir_version < 4
-        if graph in self._in_functions or (old and self.facts.opset >= 9):
-            node = ir.node("Constant", [], {"value": tensor}, name=self.fresh_name(f"{name}_node"))
-            value = node.outputs[0]
-            value.name = name
-            graph.insert_before(graph[0], node)
-        else:
-            value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
-            if old:
-                graph = self.model.graph
-                graph.inputs.append(value)
-            graph.register_initializer(value)
-        content = as_content(array, tensor.dtype) if array.size <= MOST_ELEMENTS else None
-        self.facts.learn(value, Fact(tensor.dtype, dims_of(array.shape), content))
-        self._constants[key] = value
-        return value
-
-    def add(
-        self,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        attributes: Iterable[ir.Attr] = (),
-        *,
-        before: ir.Node,
-        domain: str = "",
-        mark: str = MARK,
-    ) -> ir.Value:
-        name = self.fresh_name(f"{pad_label(before)}{mark}{op_type}")
-        operands = [value and self.current(value) for value in inputs]
-        node = ir.Node(domain, op_type, operands, attributes, name=name)
-        node.outputs[0].name = self.fresh_name(f"{name}_output")
-        _graph_of(before).insert_before(before, node)
-        self.changed = True
-        return node.outputs[0]
-
-    def splice(self, form: ir.Graph, inputs: Mapping[str, ir.Value], before: ir.Node) -> ir.Value:
-        """Copy the graph `form` in, with its inputs bound by name, and return its output."""
-        copies = {value: inputs[str(value.name)] for value in form.inputs}
-        for value in form.initializers.values():
-            assert value.const_value is not None
-            array = value.const_value.numpy()
-            is_text = value.dtype == ir.DataType.STRING
-            copies[value] = self.constant(array.astype(object) if is_text else array, before)
-        for node in form:
-            operands = [value and copies[value] for value in node.inputs]
-            copies[node.outputs[0]] = self.add(
-                node.op_type, operands, node.attributes.values(), before=before, domain=node.domain
-            )
-            if node.domain:
-                self._import(node.domain, form.opset_imports[node.domain], before)
-        return copies[form.outputs[0]]
-
-    def replace(self, node: ir.Node, value: ir.Value) -> None:
-        """Remove `node`, and let the newly added `value` take over its output and its name."""
-        old = node.outputs[0]
-        value.name, value.type, value.shape = old.name, old.type, old.shape
-        value.doc_string = old.doc_string
-        value.metadata_props.update(old.metadata_props)
-        value.meta.update(old.meta)
-        self.facts.learn(value, self.facts[old])
-        producer = value.producer()
-        assert producer is not None
-        if producer.op_type == "Pad" and node.op_type == "Pad" and name_of(node):
-            producer.name = node.name
-        producer.doc_string = node.doc_string
-        producer.metadata_props.update(node.metadata_props)
-        self._redirect(node, value)
-
-    def bypass(self, node: ir.Node, value: ir.Value) -> None:
-        """Remove `node`, whose output is the same as the existing `value`."""
-        value, old = self.current(value), node.outputs[0]
-        if not old.is_graph_output():
-            self._redirect(node, value)
-            return
-        producer = value.producer()
-        if producer is None or producer.graph is not node.graph or value.is_graph_output():
-            self.replace(node, self.add("Identity", [value], before=node))
-            return
-        value.name, value.type, value.shape = old.name, old.type, old.shape
-        value.doc_string = old.doc_string
-        self._redirect(node, value)
-
-    def set_attributes(self, node: ir.Node, attributes: Iterable[ir.Attr]) -> None:
-        for attribute in attributes:
-            node.attributes[attribute.name] = attribute
-        self.changed = True
-
-    def rename(self, node: ir.Node, name: str) -> None:
-        node.name = self.fresh_name(name)
-
-    def move(self, node: ir.Node, before: ir.Node) -> None:
-        _graph_of(before).insert_before(before, node)
-
-    def call_a_copy(self, function: ir.Function, calls: Iterable[ir.Node]) -> None:
-        """Give `calls` a copy of `function` to themselves."""
-        copy = function.clone()
-        taken = {other.name for other in self.model.functions.values()}
-        stem = re.sub(r"_\d+$", "", function.name)
-        copy.name = next(
-            f"{stem}_{i}" for i in range(1, len(taken) + 2) if f"{stem}_{i}" not in taken
-        )
-        self.model.functions[copy.identifier()] = copy
-        for call in calls:
-            call.op_type = copy.name
-        self.changed = True
-
-    def finish(self) -> None:
-        """Remove what the edits left unused, and nothing that was unused before."""
+    def sweep(self) -> None:
         # Asking who reads a value takes as long as it has readers, and a constant may have
         # thousands. So each value is asked once a round, and the constants only at the end.
         constants: dict[ir.Value, None] = {}
@@ -198,7 +101,137 @@ class Editor:
                     self._remove_if_unused(value)
         for value in constants:
             self._remove_if_unused(value)
-        self._rename_duplicates()
+
+    def _current(self, value: ir.Value) -> ir.Value:
+        while value in self._replaced:
+            value = self._replaced[value]
+        return value
+
+    def _fresh(self, base: str) -> str:
+        name = base
+        while name in self._names:
+            self._counts[base] = self._counts.get(base, 0) + 1
+            name = f"{base}_{self._counts[base]}"
+        self._names.add(name)
+        return name
+
+    def _move_up(self, nodes: Sequence[ir.Node], before: ir.Node) -> None:
+        for node in nodes:
+            if node not in self._moved:  # an earlier site has moved it farther
+                self._moved.add(node)
+                _graph_of(before).insert_before(before, node)
+
+    def _splice(self, piece: Piece, old: ir.Node) -> list[ir.Value]:
+        """Copy the piece in before `old`, and return its outputs."""
+        copies = {v: self._operand(piece.inputs[str(v.name)], old) for v in piece.graph.inputs}
+        for value in piece.graph.initializers.values():
+            assert value.const_value is not None
+            array = value.const_value.numpy()
+            is_text = value.dtype == ir.DataType.STRING
+            copies[value] = self._constant(array.astype(object) if is_text else array, old)
+        for node in piece.graph:
+            operands = [value and copies[value] for value in node.inputs]
+            if piece.mark == MARK or node is piece.heir or node.outputs[0].is_graph_output():
+                made = self._add(node, operands, piece, old)
+            else:  # sites that work out the same number share its nodes
+                key = (old.graph, node.op_type, *operands, repr(node.attributes))
+                made = self._shared.get(key) or self._add(node, operands, piece, old)
+                self._shared[key] = made
+            copies.update(zip(node.outputs, made, strict=True))
+        return [copies[value] for value in piece.graph.outputs]
+
+    def _operand(self, operand: Operand, old: ir.Node) -> ir.Value:
+        if isinstance(operand, ir.Value):
+            return self._current(operand)
+        key = (old.graph, operand)
+        self._shared[key] = self._shared.get(key) or self._splice(operand, old)
+        return self._shared[key][0]
+
+    def _add(
+        self, like: ir.Node, operands: list[ir.Value | None], piece: Piece, old: ir.Node
+    ) -> Sequence[ir.Value]:
+        name = self._fresh(f"{site_label(piece.named_after or old)}{piece.mark}{like.op_type}")
+        attributes, count = like.attributes.values(), len(like.outputs)
+        node = ir.Node(
+            like.domain, like.op_type, operands, attributes, num_outputs=count, name=name
+        )
+        for value in node.outputs:
+            value.name = self._fresh(f"{name}_output")
+        if like is piece.heir:
+            node.name = old.name
+        if like is piece.heir or (not piece.heir and like.outputs[0].is_graph_output()):
+            node.doc_string = old.doc_string
+            node.metadata_props.update(old.metadata_props)
+        node.meta["origin"] = origin(old)
+        _graph_of(old).insert_before(old, node)
+        version = self._model.opset_imports.setdefault(
+            like.domain, piece.graph.opset_imports[like.domain]
+        )
+        if function := self._functions.get(_graph_of(old)):
+            function.opset_imports[like.domain] = version
+        return node.outputs
+
+    def _constant(self, array: Array, beside: ir.Node) -> ir.Value:
+        """A constant that `beside` can read, shared within its graph."""
+        graph = _graph_of(beside)
+        key = (graph, *array_key(array))
+        if key in self._shared:
+            return self._shared[key][0]
+        name = self._fresh("onnxpad_constant")
+        tensor = tensor_of(array, name)
+        # Below IR version 4 an initializer must be an input, but an early Constant is float only.
+        old = self._model.ir_version < 4
+        if graph in self._functions or (old and self._model.opset_imports[""] >= 9):
+            node = ir.node("Constant", [], {"value": tensor}, name=self._fresh(f"{name}_node"))
+            value = node.outputs[0]
+            value.name = name
+            graph.insert_before(graph[0], node)
+        else:
+            value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+            if old:
+                graph = self._model.graph
+                graph.inputs.append(value)
+            graph.register_initializer(value)
+        self._shared[key] = [value]
+        return value
+
+    def _replace(self, node: ir.Node, values: Sequence[ir.Value]) -> None:
+        """Remove `node`, and let the new `values` take over its outputs and their names."""
+        for old, value in zip(node.outputs, values, strict=False):
+            value.name, value.type, value.shape = old.name, old.type, old.shape
+            value.doc_string = old.doc_string
+            value.metadata_props.update(old.metadata_props)
+            value.meta.update(old.meta)
+            self._redirect(old, value)
+        self._remove(node)
+
+    def _bypass(self, node: ir.Node, value: ir.Value) -> None:
+        """Remove `node`, whose output is the same as the existing `value`."""
+        producer = value.producer()
+        if not node.outputs[0].is_graph_output():
+            self._redirect(node.outputs[0], value)
+            self._remove(node)
+        elif producer is None or producer.graph is not node.graph or value.is_graph_output():
+            name = self._fresh(f"{site_label(node)}/empty/Identity")
+            _graph_of(node).insert_before(node, copy := ir.node("Identity", [value], name=name))
+            self._replace(node, copy.outputs)
+        else:
+            self._replace(node, [value])
+
+    def _call_a_copy(self, function: ir.Function, calls: Iterable[ir.Node]) -> None:
+        copy = function.clone()
+        copy.name = self._fresh(re.sub(r"_\d+$", "", function.name))
+        self._model.functions[copy.identifier()] = copy
+        for call in calls:
+            call.op_type = copy.name
+
+    def _set_opset(self, version: int) -> None:
+        for owner in itertools.chain([self._model], self._model.functions.values()):
+            if "" in owner.opset_imports:  # type: ignore[attr-defined]
+                owner.opset_imports[""] = version  # type: ignore[attr-defined]
+        if self._model.ir_version >= 4:  # raising it from 3 would make each weight a default input
+            needed = onnx.helper.OP_SET_ID_VERSION_MAP.get(("ai.onnx", version), 0)
+            self._model.ir_version = max(self._model.ir_version, needed)
 
     def _remove_if_unused(self, value: ir.Value) -> None:
         node = value.producer()
@@ -207,33 +240,30 @@ class Editor:
                 assert value.graph is not None
                 del value.graph.initializers[str(value.name)]
         elif node.graph is not None and all(map(_is_unused, node.outputs)):
-            is_ours = not node.domain or node.op_type == "Pad"
-            if is_ours and not any(True for _ in subgraphs(node)):
+            is_pure = not node.domain or node.op_type in ("Pad", "ReorderInput", "ReorderOutput")
+            if is_pure and not any(True for _ in subgraphs(node)):
                 self._remove(node)
 
-    def _redirect(self, node: ir.Node, value: ir.Value) -> None:
-        node.outputs[0].replace_all_uses_with(value, replace_graph_outputs=True)
-        self._replaced[node.outputs[0]] = value
-        self._remove(node)
+    def _redirect(self, old: ir.Value, value: ir.Value) -> None:
+        old.replace_all_uses_with(value, replace_graph_outputs=True)
+        self._replaced[old] = value
 
     def _remove(self, node: ir.Node) -> None:
         self._orphans += filter(None, node.inputs)
         _graph_of(node).remove(node, safe=True)
-        self.changed = True
 
-    def _import(self, domain: str, version: int, user: ir.Node) -> None:
-        self.model.opset_imports[domain] = version
-        for function in self.model.functions.values() if user.graph in self._in_functions else ():
-            if user.graph in (function.graph, *function.subgraphs()):
-                function.opset_imports[domain] = version
 
-    def _rename_duplicates(self) -> None:
-        """onnxruntime refuses a graph in which two nodes have one name."""
-        seen = set()
-        for node in all_nodes(self.model):
-            if name_of(node) and (node.graph, node.name) in seen:
-                node.name, self.changed = self.fresh_name(name_of(node)), True
-            seen.add((node.graph, node.name))
+def distinct_names(model: ir.Model) -> list[Name]:
+    """onnxruntime refuses a graph in which two nodes have one name."""
+    found = []
+    for graph in all_graphs(model):
+        first: dict[str, ir.Node] = {}
+        found += (
+            Name(n, name)
+            for n in graph
+            if (name := name_of(n)) and first.setdefault(name, n) is not n
+        )
+    return found
 
 
 def _graph_of(node: ir.Node) -> ir.Graph:
@@ -243,7 +273,3 @@ def _graph_of(node: ir.Node) -> ir.Graph:
 
 def _is_unused(value: ir.Value) -> bool:
     return not value.uses() and not value.is_graph_output()
-
-
-def int64s(values: Iterable[int]) -> Array:
-    return np.array(list(values), np.int64)

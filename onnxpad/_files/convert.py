@@ -54,11 +54,7 @@ def to_ir(skeleton: onnx.ModelProto) -> ir.Model:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     original: onnx.ModelProto = model.meta["original"]
-    try:
-        with quiet():
-            proto = ir.to_proto(model)
-    except ir.serde.SerdeError as error:
-        raise OnnxPadError(f"The model is malformed: {brief(error.__cause__)}") from None
+    proto = to_plain_proto(model)
     proto.training_info.extend(original.training_info)
     declared = {info.name for graph in protos.graphs(original) for info in graph.value_info}
     for graph in protos.graphs(proto):
@@ -71,6 +67,26 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
             node.ClearField("name")
     _show_sparse(proto)
     return proto
+
+
+def to_plain_proto(model: ir.Model) -> onnx.ModelProto:
+    try:
+        with quiet():
+            return ir.to_proto(model)
+    except ir.serde.SerdeError as error:
+        raise OnnxPadError(f"The model is malformed: {brief(error.__cause__)}") from None
+
+
+def all_graphs(model: ir.Model) -> list[ir.Graph]:
+    found = roots(model)
+    for graph in found:
+        found += (inner for node in graph if node.attributes for inner in subgraphs(node))
+    return found
+
+
+def function_of_graphs(model: ir.Model) -> dict[ir.Graph, ir.Function]:
+    """Each function, by its body and by every subgraph in that."""
+    return {g: f for f in model.functions.values() for g in (f.graph, *f.subgraphs())}
 
 
 def roots(model: ir.Model) -> list[ir.Graph]:

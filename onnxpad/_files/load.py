@@ -7,12 +7,14 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxpad._files import protos
+from onnxpad._files.convert import all_graphs, to_plain_proto
 from onnxpad._files.weights import Weights
 from onnxpad._report import OnnxPadError, brief, printable
 
@@ -41,13 +43,14 @@ class Source:
     path: Path | None
 
 
-def load(model: ModelLike) -> Source:
+def load(model: ModelLike, weights: Weights | None = None) -> Source:
+    """With `weights`, those of this model are parked beside another's."""
     path = None
     locate: Callable[[str], Path]
     if isinstance(model, onnx.ModelProto):
         proto, locate = protos.copy(model), _no_folder
     elif isinstance(model, ir.Model):
-        proto, locate = ir.to_proto(model), _locator_of(model)
+        proto, locate = _from_ir(model)
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
         proto, locate = _parse(path), functools.partial(_locate, path.parent, path.resolve().parent)
@@ -63,7 +66,9 @@ def load(model: ModelLike) -> Source:
         )
     _require_sound(proto)
     _shorten_domains(proto)
-    weights = Weights()
+    if not protos.opset(proto) and (inner := max(map(protos.opset, proto.functions), default=0)):
+        proto.opset_import.add(domain="", version=inner)  # a runtime inlines them into the graph
+    weights = weights or Weights()
     weights.park(proto, functools.cache(locate))
     # A copy lets protobuf free the memory that the weights took.
     return Source(protos.copy(proto), weights, path)
@@ -137,16 +142,40 @@ def _no_folder(location: str) -> Path:
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    graphs = [*model.graphs(), *(g for f in model.functions.values() for g in f.subgraphs())]
-    found: list[object] = [v.const_value for graph in graphs for v in graph.initializers.values()]
-    for body in (*graphs, *model.functions.values()):
-        found += (attribute.value for node in body for attribute in node.attributes.values())
+    found: list[object] = []
+    for graph in all_graphs(model):
+        found += (value.const_value for value in graph.initializers.values())
+        found += (attribute.value for node in graph for attribute in node.attributes.values())
     return [tensor for tensor in found if isinstance(tensor, ir.ExternalTensor)]
 
 
-def _locator_of(model: ir.Model) -> Callable[[str], Path]:
-    folders = {os.fspath(t.location): Path(t.base_dir) for t in external_tensors(model)}
-    return lambda location: _locate(folders[location], folders[location].resolve(), location)
+def _from_ir(model: ir.Model) -> tuple[onnx.ModelProto, Callable[[str], Path]]:
+    """Each tensor has a folder of its own, so two files may have one name. Each gets a number."""
+    files: dict[tuple[Path, str], str] = {}
+
+    def numbered(tensor: Any) -> Any:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        key = files.setdefault((Path(tensor.base_dir), os.fspath(tensor.location)), str(len(files)))
+        about = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+        place = (key, tensor.offset, tensor.length)
+        return ir.ExternalTensor(
+            *place, tensor.dtype, shape=tensor.shape, name=tensor.name, **about
+        )  # type: ignore[arg-type]
+
+    def locate(key: str) -> Path:
+        folder, location = list(files)[int(key)]
+        return _locate(folder, folder.resolve(), location)
+
+    copy = model.clone()
+    for graph in all_graphs(copy):
+        for value in graph.initializers.values():
+            value.const_value = numbered(value.const_value)
+        for node in graph:
+            for name, old in list(node.attributes.items()):
+                if isinstance(old.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, numbered(old.value), old.doc_string)
+    return to_plain_proto(copy), locate
 
 
 def _require_sound(model: onnx.ModelProto) -> None:

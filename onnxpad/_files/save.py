@@ -11,6 +11,7 @@ import filecmp
 import hashlib
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -24,17 +25,25 @@ from onnxpad._report import OnnxPadError, printable
 _ALIGNMENT = 65536  # lets every operating system map a large tensor straight from the file
 
 
-def check_destination(output: Path, weights: Collection[Path] = ()) -> None:
+def check_destination(given: str | os.PathLike[str], weights: Collection[Path] = ()) -> None:
     """Refuse now what would fail, or do damage, after the work is done."""
-    name, folder = printable(output), output.absolute().parent
-    if os.path.isdir(output):
+    output = Path(given)
+    name, folder = printable(os.fspath(given)), output.absolute().parent
+    if os.path.isdir(output) or os.path.basename(given) in ("", "."):
         raise OnnxPadError(f"The output {name} is a folder. Name a file.")
+    kind = onnx.serialization.registry.get_format_from_file_extension(output.suffix.lower())
+    if kind not in (None, "protobuf"):
+        raise OnnxPadError(
+            f"onnx would read {name} as text, and onnxpad writes binary files. Name another output."
+        )
     if os.path.exists(output) and not os.path.isfile(output):
         raise OnnxPadError(f"The output {name} is not a regular file.")
     if not os.path.isdir(folder):
         raise OnnxPadError(f"Cannot write {name}: the folder {printable(folder)} does not exist.")
     if not os.access(folder, os.W_OK):
         raise OnnxPadError(f"Cannot write {name}: the folder is read-only. Name another output.")
+    if _is_own_file(output) and not (os.access(output, os.W_OK) and output.stat().st_mode & 0o222):
+        raise OnnxPadError(f"The output {name} is read-only. Name another output.")
     if Path(os.path.realpath(output)) in weights:
         raise OnnxPadError(f"The output {name} holds the model's weights. Name another output.")
 
@@ -53,8 +62,7 @@ def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, S
             moved = _save_weights(to_copy, output, undo) if to_copy else {}
             data = source.weights.restore(skeleton, moved).SerializeToString(deterministic=True)
             with _staged(output, [data]) as staged:
-                if output.exists():
-                    shutil.copymode(output, staged)
+                _inherit(output, staged)
                 # From here on the new weights may be in use, so they are never removed.
                 undo.pop_all()
                 os.replace(staged, output)
@@ -67,6 +75,7 @@ def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, S
 def write_atomically(output: Path, data: bytes) -> None:
     try:
         with _staged(output, [data]) as staged:
+            _inherit(output, staged)
             os.replace(staged, output)
     except OSError as error:
         raise OnnxPadError(f"Cannot write {printable(output)}: {error.strerror}.") from None
@@ -78,10 +87,12 @@ def stage(skeletons: Sequence[onnx.ModelProto], weights: Weights, folder: Path) 
     places = _lay_out(parked, folder / "weights")
     with (folder / "weights").open("wb") as file:
         file.writelines(_laid_out_bytes(parked, places))
-    paths = [folder / f"model{index}.onnx" for index in range(len(skeletons))]
-    for model, path in zip(skeletons, paths, strict=True):
-        path.write_bytes(weights.restore(model, places).SerializeToString())
-    return paths
+    paths: dict[int, Path] = {}
+    for model in skeletons:
+        if id(model) not in paths:
+            paths[id(model)] = path = folder / f"model{len(paths)}.onnx"
+            path.write_bytes(weights.restore(model, places).SerializeToString())
+    return [paths[id(model)] for model in skeletons]
 
 
 def _lay_out(parked: Iterable[Parked], path: Path) -> dict[int, Span]:
@@ -114,6 +125,7 @@ def _save_weights(
         if not os.path.lexists(path):
             undo.callback(path.unlink, missing_ok=True)
         if not _same(path, staged):
+            _inherit(output, staged)  # or the model's owner might not be able to read its weights
             os.replace(staged, path)
     return _lay_out(parked, path.absolute())
 
@@ -132,8 +144,24 @@ def _staged(destination: Path, content: Iterable[bytes]) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
+def _inherit(old: Path, new: Path) -> None:
+    """The permissions of the file that is replaced, and its group and owner as far as we may."""
+    if not old.exists():
+        return
+    if sys.platform != "win32":
+        with contextlib.suppress(PermissionError):
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
+    shutil.copymode(old, new)
+
+
+def _is_own_file(path: Path) -> bool:
+    """A link is replaced, never written through."""
+    return os.path.isfile(path) and not path.is_symlink()
+
+
 def _same(path: Path, staged: Path) -> bool:
-    return path.is_file() and not path.is_symlink() and filecmp.cmp(path, staged, shallow=False)
+    return _is_own_file(path) and filecmp.cmp(path, staged, shallow=False)
 
 
 def _digest(path: Path) -> str:

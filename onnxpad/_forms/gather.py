@@ -77,6 +77,8 @@ def _all_indices(b: Builder, x: ir.Value, mode: Mode, axis: Axis) -> Int | Array
 
 def _fold(b: Builder, mode: Mode, i: Int, size: Int) -> Int:
     """Bring each position `i` onto an axis of length `size`. In constant mode, -1 is the fill."""
+    if mode is Mode.SYMMETRIC:
+        raise Unavailable
     if mode is Mode.CONSTANT:
         return b.compute("Min", b.compute("Max", i, FILL), size)
     if mode is Mode.WRAP:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxpad._edit.editor import int64s
 from onnxpad._forms.small_graph import Builder, Int, Unavailable, crop, split
 from onnxpad._meaning.op import CUSTOM_DOMAIN
-from onnxpad._meaning.pad import Axis, Mode, Pad
+from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad
 
 
 def pad_node(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
@@ -22,6 +22,13 @@ def pad_node(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
 def pad_and_slice(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     """No negative amount reaches the Pad."""
     return _with_slice(b, x, pad, [axis for axis in pad.axes if axis.may_crop])
+
+
+def pad_with_fill(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+    """States a fill of zero, which ONNX lets it leave out."""
+    if pad.mode is not Mode.CONSTANT or pad.fill != b"" or any(a.may_crop for a in pad.axes):
+        raise Unavailable
+    return _node(b, x, pad, b.amounts, state_fill=True)
 
 
 def pad_one_more(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
@@ -35,7 +42,8 @@ def pad_one_more(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
 
 def custom_op(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     """Our own kernel, which has the whole definition and so needs no Slice."""
-    if pad.shape is None or pad.dtype is None or pad.dtype.name not in _WHOLE_BYTES:
+    is_held = pad.dtype is not None and pad.dtype.name in _WHOLE_BYTES
+    if pad.shape is None or not is_held or pad.mode not in ONNX_MODES:
         raise Unavailable
     amounts = int64s(pad.amounts) if pad.is_fixed else b.amounts  # type: ignore[arg-type]
     fill = None if pad.fill == b"" else b.fill(pad)
@@ -60,9 +68,13 @@ def _with_slice(b: Builder, x: ir.Value, pad: Pad, apart: list[Axis]) -> ir.Valu
     return crop(b, _node(b, x, rest), apart)
 
 
-def _node(b: Builder, x: ir.Value, pad: Pad, run_time: ir.Value | None = None) -> ir.Value:
+def _node(
+    b: Builder, x: ir.Value, pad: Pad, run_time: ir.Value | None = None, *, state_fill: bool = False
+) -> ir.Value:
     if not pad.axes:
         return x
+    if pad.mode not in ONNX_MODES:
+        raise Unavailable
     if not any(axis.may_grow for axis in pad.axes):  # a crop is the same in every mode
         pad = replace(pad, mode=Mode.CONSTANT, fill=b"")
     if b.opset < 11:
@@ -74,7 +86,7 @@ def _node(b: Builder, x: ir.Value, pad: Pad, run_time: ir.Value | None = None) -
         ends = {axis.index: b.ends(axis) for axis in pad.axes}
         zeros: tuple[Int, Int] = (0, 0)
         run_time = b.vector([ends.get(i, zeros)[s] for s in (0, 1) for i in pad.listed_axes])
-    fill = None if pad.fill == b"" else b.fill(pad)
+    fill = None if pad.fill == b"" and not state_fill else b.fill(pad)
     axes = int64s(pad.listed_axes) if pad.shape is None else None
     return b.op("Pad", x, run_time, fill, axes, mode=pad.mode.value)
 

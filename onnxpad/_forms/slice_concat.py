@@ -108,6 +108,8 @@ class _Line:
             return [_Strip(border(self.b, x.value, self.pad, self.axis.index, width), None)]
         if mode is Mode.EDGE:
             period = replace(self._take(x, 1, from_end=at_end), length=1)
+        elif mode is Mode.SYMMETRIC:  # it is read only where the axis is long enough
+            return self._flipped(replace(self._take(x, most, from_end=at_end), length=most), most)
         elif self._is_long_enough(x, width, most + (mode is Mode.REFLECT)):
             if mode is Mode.WRAP:
                 return [self._take(x, most, from_end=not at_end)]
@@ -122,10 +124,10 @@ class _Line:
         return [self._repeat_enough(period, width, most, from_end=not at_end)]
 
     def _is_long_enough(self, x: _Strip, width: Int, needed: int) -> bool:
-        if x.length is None and self.assumed is not None and needed > 1:
+        if x.length is None and self.assumed is not None and needed > self.axis.shortest:
             self.b.least_length = max(self.b.least_length or 0, needed + self.assumed)
             return True
-        return isinstance(width, int) and (x.length or 1) >= needed
+        return isinstance(width, int) and self.axis.shortest >= needed
 
     def _mirror_period(self, x: _Strip, width: Int, most: int, *, at_end: bool) -> _Strip:
         """One period of the reflection of as much of `x` as the border can reach."""

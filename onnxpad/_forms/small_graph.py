@@ -1,20 +1,24 @@
-"""Builds a form as a small graph of its own, at any opset."""
+"""Builds a small graph, at any opset. Arithmetic on numbers that are known is done at once.
+
+b = Builder(19, float32, (None,))
+last = b.slice(b.x, [(0, -1, END)])
+model = b.finish(b.concat([last, b.x], 0))    # Slice and Concat: wraps by (1, 0)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxpad._analysis.inference import schema
 from onnxpad._analysis.symbols import ARITHMETIC
-from onnxpad._edit.editor import int64s, tensor_of
-from onnxpad._meaning.op import CUSTOM_DOMAIN, CUSTOM_VERSION
-from onnxpad._meaning.pad import Array, Axis, Pad, RunTime, decode_fill, high, low
+from onnxpad._edit.editor import array_key, int64s, tensor_of
+from onnxpad._meaning.op import CUSTOM_VERSION
+from onnxpad._meaning.pad import Amount, Array, Axis, Pad, RunTime, Shape, decode_fill, high, low
 
 Int = int | ir.Value
 """A number that is known now, or an int64 vector of length 1 that holds it at run time."""
@@ -28,71 +32,94 @@ class Unavailable(Exception):
 
 
 class Builder:
-    """The graph's inputs are `x`, then `amounts` and `fill` if the form reads them."""
+    """`x` has this type and shape. A pad's run-time `amounts` and its `fill` are inputs too."""
 
-    def __init__(self, pad: Pad, opset: int) -> None:
+    def __init__(
+        self,
+        opset: int,
+        dtype: np.dtype[Any] | None = None,
+        shape: Shape | None = None,
+        amounts: Sequence[Amount] = (),
+    ) -> None:
         self.opset = opset
         self.least_length: int | None = None
-        self._pad = pad
+        self.heir: ir.Node | None = None
+        self._dtype = dtype
         self._nodes: list[ir.Node] = []
         self._made: dict[Any, ir.Value] = {}
+        self._inputs: list[ir.Value] = []
         self._constants: list[ir.Value] = []
-        dtype = None if pad.dtype is None else ir.DataType.from_numpy(pad.dtype)
-        self.x = ir.val("x", dtype, pad.shape)
-        self.amounts = ir.val("amounts", ir.DataType.INT64, [len(pad.amounts)])
-        self._fill = ir.val("fill", dtype, [])
+        self.x = self.input("x", dtype, shape)
+        self.use_amounts(amounts, self.input("amounts", np.dtype(np.int64), (len(amounts),)))
+        self._fill = self.input("fill", dtype, ())
 
-    def finish(self, output: ir.Value) -> ir.Model:
-        needed, nodes = {output}, []
+    def input(
+        self, name: str, dtype: np.dtype[Any] | None = None, shape: Shape | None = None
+    ) -> ir.Value:
+        self._inputs.append(
+            ir.val(name, None if dtype is None else ir.DataType.from_numpy(dtype), shape)
+        )
+        return self._inputs[-1]
+
+    def use_amounts(self, amounts: Sequence[Amount], vector: ir.Value) -> None:
+        self._amounts, self.amounts = amounts, vector
+
+    def finish(self, *outputs: ir.Value) -> ir.Model:
+        """The graph that makes `outputs`, with only the inputs that it reads."""
+        needed, nodes = set(outputs), []
         for node in reversed(self._nodes):
             if node.outputs[0] in needed:
                 nodes.append(node)
                 needed.update(filter(None, node.inputs))
         if not nodes:
             raise Unavailable
-        output.type = self.x.type
-        imports = {"": self.opset}
-        if any(node.domain for node in nodes):
-            imports[CUSTOM_DOMAIN] = CUSTOM_VERSION
+        imports = {"": self.opset} | {node.domain: CUSTOM_VERSION for node in nodes if node.domain}
         graph = ir.Graph(
-            [self.x, *(value for value in (self.amounts, self._fill) if value in needed)],
-            [output],
+            [value for value in self._inputs if value in needed],
+            outputs,
             nodes=nodes[::-1],
             initializers=[value for value in self._constants if value in needed],
             opset_imports=imports,
             name="form",
         )
-        lowest = onnx.helper.find_min_ir_version_for(
-            [onnx.helper.make_opsetid("", self.opset)], True
-        )
-        return ir.Model(graph, ir_version=max(lowest, 4) if self.opset < 20 else max(lowest, 9))
+        return ir.Model(graph, ir_version=9 if self.opset < 21 else 10)
 
     def op(
         self, op_type: str, *inputs: Int | Array | None, domain: str = "", **attributes: Any
     ) -> ir.Value:
         """The output of a new node, or of the same node if it was made before."""
+        return self.node(op_type, inputs, attributes, domain).outputs[0]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Int | Array | None],
+        attributes: Mapping[str, Any],
+        domain: str = "",
+        outputs: int = 1,
+    ) -> ir.Node:
         if not domain and schema(op_type, self.opset) is None:
             raise Unavailable
         operands = [None if given is None else self.value(given) for given in inputs]
-        while operands[-1] is None:
+        while operands and operands[-1] is None:
             operands.pop()
         key = (op_type, *operands, repr(attributes))
         if key not in self._made:
             name = f"{op_type}_{len(self._nodes)}"
-            self._nodes.append(ir.node(op_type, operands, attributes, domain=domain, name=name))
-            self._made[key] = self._nodes[-1].outputs[0]
-            self._made[key].name = name.lower()
-        return self._made[key]
+            node = ir.node(
+                op_type, operands, attributes, domain=domain, name=name, num_outputs=outputs
+            )
+            for index, value in enumerate(node.outputs):
+                value.name = f"{name.lower()}_{index}"
+            self._nodes.append(node)
+            self._made[key] = node.outputs[0]
+        return self._made[key].producer()  # type: ignore[return-value]
 
     def value(self, given: Int | Array) -> ir.Value:
         if isinstance(given, ir.Value):
             return given
         array = int64s([given]) if isinstance(given, int) else given
-        key = (
-            array.dtype,
-            array.shape,
-            (*array.flat,) if array.dtype == object else array.tobytes(),
-        )
+        key = array_key(array)
         if key not in self._made:
             name = f"constant_{len(self._constants)}"
             tensor = tensor_of(array, name)
@@ -103,7 +130,7 @@ class Builder:
     def fill(self, pad: Pad) -> ir.Value | Array:
         """The fill as a scalar of `pad`'s type, which may be wider than the input's."""
         if pad.fill is None:
-            return self._fill if pad.dtype == self._pad.dtype else self.cast(self._fill, pad.dtype)
+            return self._fill if pad.dtype == self._dtype else self.cast(self._fill, pad.dtype)
         if pad.dtype is None:
             return self.op("CastLike", np.zeros((), np.float32), self.x)
         return decode_fill(pad.fill, pad.dtype)
@@ -157,9 +184,9 @@ class Builder:
         return first, second
 
     def _amount(self, amount: RunTime) -> Int:
-        keys = [a.key if isinstance(a, RunTime) else None for a in self._pad.amounts]
+        keys = [a.key if isinstance(a, RunTime) else None for a in self._amounts]
         position = keys.index(amount.key)
-        whole = self._pad.amounts[position]
+        whole = self._amounts[position]
         value: Int = self.slice(self.amounts, [(0, position, position + 1)])
         if low(amount) > low(whole):
             value = self.compute("Max", value, amount.low)
@@ -168,7 +195,7 @@ class Builder:
     def compute(self, op_type: str, a: Int | Array, b: Int | Array) -> Int:
         """Integer arithmetic, done now if both operands are known."""
         if isinstance(a, int) and isinstance(b, int):
-            return ARITHMETIC[op_type](a, b)
+            return int(ARITHMETIC[op_type](a, b))
         if isinstance(b, int) and b == 0 and op_type in ("Add", "Sub"):
             return self.value(a)
         if self.opset < 7:
@@ -212,7 +239,8 @@ def crop(b: Builder, x: ir.Value, axes: Sequence[Axis]) -> ir.Value:
 def after_crop(axis: Axis) -> Axis:
     """What is left to do on `axis` once it has been cropped."""
     grown, cropped = split(axis)
-    return replace(grown, size=cropped.output_size)
+    least = max(axis.least + sum(map(low, cropped.amounts)), 0)
+    return replace(grown, size=cropped.output_size, least=least)
 
 
 def resized(pad: Pad, axes: Sequence[Axis]) -> Pad:

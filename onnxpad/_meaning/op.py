@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from onnxpad._meaning.pad import Pad, Shape
+from onnxpad._meaning.window import Window
 
 CUSTOM_DOMAIN = "onnxpad"
 CUSTOM_VERSION = 1
@@ -13,28 +14,47 @@ CUSTOM_PAD = f"{CUSTOM_DOMAIN}.Pad"
 
 
 class Trait(Enum):
+    # Where a node lies.
+    IN_FUNCTION = auto()
+    MADE_BY_TORCH = auto()  # the model's producer_name says so
+    CONSTANT_DATA = auto()
     # How a Pad is spelled.
     AMOUNTS_ATTRIBUTE = auto()
     AXES = auto()
     NEGATIVE_AXES = auto()
     INT32_AXES = auto()
+    NO_MODE = auto()
+    NO_FILL = auto()
+    MISTYPED_FILL = auto()
     # What is around a Pad.
-    CONSTANT_DATA = auto()
     BESIDE_TRANSPOSE = auto()
-    FEEDS_CONV = auto()
     FEEDS_CONV_WEIGHT = auto()
-    FEEDS_MAX_POOL = auto()
-    FEEDS_UNEVEN_AVERAGE = auto()  # its divisor depends on the window: own pads or ceil_mode
-    COVERS_POOL_KERNEL = auto()
+    MUST_TAKE_EMPTY = auto()  # it would stand for nodes that take an empty batch
     # Slice, Concat and Gather.
     WHOLE_FLIP = auto()
     PARTIAL_FLIP = auto()
+    STRIDED = auto()
     COMPUTED = auto()  # bounds or indices known only at run time
     FROM_DATA = auto()  # amounts, bounds or sizes that the sizes of tensors do not decide
     MAY_CUT_NOTHING = auto()  # a part of a border, which on a short axis is empty
     NEGATIVE_ZERO = auto()
     INNER_AXIS = auto()  # any axis but the last
+    CHANNEL_AXIS = auto()  # the second of four
     JOINS_A_CONSTANT = auto()
+
+
+OF_THE_PLACE = frozenset({Trait.IN_FUNCTION, Trait.MADE_BY_TORCH, Trait.CONSTANT_DATA})
+
+
+@dataclass(frozen=True)
+class Around:
+    """What lies beyond a site. `readers` are the convolutions and pools that take its output."""
+
+    traits: frozenset[Trait] = frozenset()
+    readers: frozenset[Window] = frozenset()
+
+    def __or__(self, other: Around) -> Around:
+        return Around(self.traits | other.traits, self.readers | other.readers)
 
 
 @dataclass(frozen=True)
@@ -48,3 +68,5 @@ class Op:
     traits: frozenset[Trait] = frozenset()
     inputs: int = 1
     pad: Pad | None = None
+    window: Window | None = None
+    readers: frozenset[Window] = frozenset()

@@ -1,4 +1,4 @@
-"""What a pad means. Every other part of onnxpad is checked against this file.
+"""What a pad means.
 
 On an axis of length n with signed amounts (begin, end), the output has length n + begin + end,
 and position o reads i = o - begin. `source_indices` says what each mode makes of i.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,18 @@ FILL = -1
 """The source index of a position that holds the fill."""
 
 
-class Mode(StrEnum):
+class Mode(str, Enum):
     CONSTANT = "constant"
     EDGE = "edge"
     REFLECT = "reflect"
     WRAP = "wrap"
+    SYMMETRIC = "symmetric"  # a reflection that repeats the edge; it is read, but no Pad has it
+
+    def __str__(self) -> str:
+        return self.value
+
+
+ONNX_MODES = (Mode.CONSTANT, Mode.EDGE, Mode.REFLECT, Mode.WRAP)
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,21 @@ def high(amount: Amount) -> int:
 
 @dataclass(frozen=True)
 class Axis:
-    """One padded axis. `index` is negative only when the rank is unknown."""
+    """One padded axis. `index` is negative only when the rank is unknown.
+
+    A dynamic axis has no `size`, and is at least `least` long.
+    """
 
     index: int
     size: int | None
     begin: Amount
     end: Amount
+    least: int = 0
+
+    @property
+    def shortest(self) -> int:
+        """Its least length, leaving aside that it may be empty."""
+        return max(self.least, 1) if self.size is None else self.size
 
     @property
     def amounts(self) -> tuple[Amount, Amount]:
@@ -173,6 +189,8 @@ def source_indices(mode: Mode, size: int, begin: int, end: int) -> NDArray[np.in
     if mode is Mode.REFLECT:
         period = max(2 * (size - 1), 1)
         return np.minimum(i % period, period - i % period)
+    if mode is Mode.SYMMETRIC:
+        return np.minimum(i % (2 * size), (-1 - i) % (2 * size))
     first = max(-begin, 0)
     return first + (i - first) % (size - first + min(end, 0))
 

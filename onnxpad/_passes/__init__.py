@@ -1,1 +1,1 @@
-"""One pass to a file. The catalogue in passes/ shows each with examples."""
+"""Each pass proposes patches for a site, the preferred one first. None edits, or names a target."""

@@ -9,21 +9,27 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis import folding
-from onnxpad._analysis.symbols import Symbol
-from onnxpad._analysis.values import has_axes, is_pad
-from onnxpad._edit.editor import Editor, int64s
-from onnxpad._files.convert import all_nodes, subgraphs
-from onnxpad._read.pads import Site
+from onnxpad._analysis.symbols import Integer, Symbol
+from onnxpad._analysis.values import Facts, is_pad
+from onnxpad._edit.editor import int64s
+from onnxpad._edit.patch import Operand, Piece
+from onnxpad._files.convert import all_graphs, all_nodes, subgraphs
+from onnxpad._forms.small_graph import Builder, Int
+from onnxpad._read.site import PadSite
 
 _MARK = "/amounts/"
 _MOST_TRIED = 16
 _MOST_MOVED = 32
+_MOVABLE = {*folding.FOLDABLE, "Shape", "Constant"}
+
+Vector = tuple[Operand, tuple[ir.Node, ...]]
+"""What gives the amounts, and the nodes that must move up before the pad for that."""
 
 
 class _Holder(NamedTuple):
@@ -31,92 +37,129 @@ class _Holder(NamedTuple):
 
     only_for_amounts: bool
     nodes_to_add: int
-    order: float
+    order: int
     value: ir.Value
     position: int
 
 
+def scalar(fill: ir.Value, dtype: np.dtype[Any] | None, facts: Facts) -> Operand:
+    """A run-time fill, with no axis and of the data's type."""
+    b, fact = Builder(facts.opset), facts[fill]
+    value = b.x if fact.dims in ((), None) else b.op("Reshape", b.x, int64s([]))
+    if dtype is not None and fact.dtype is not None and fact.dtype.numpy() != dtype:
+        value = b.cast(value, dtype)
+    return fill if value is b.x else Piece(b.finish(value).graph, {"x": fill}, mark=_MARK)
+
+
 class Amounts:
-    """Ask for sites in graph order: what is made for one is shared with those after it."""
-
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self._facts = editor.facts
-        self._nodes = list(all_nodes(editor.model))
-        self._order: dict[ir.Node, float] = {node: i for i, node in enumerate(self._nodes)}
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._nodes = list(all_nodes(facts.model))
+        self._order = {node: i for i, node in enumerate(self._nodes)}
         self._outer = {inner: node.graph for node in self._nodes for inner in subgraphs(node)}
-        self._made: dict[tuple[object, ...], ir.Value] = {}
+        self._vectors: dict[ir.Node, Vector] = {}
+        self._pieces: dict[tuple[object, ...], Piece] = {}
 
-    def vector(self, site: Site) -> ir.Value:
-        """An int64 vector of `site.amounts`, in place before the site."""
-        key = (site.last.graph, *site.amounts)
-        if key not in self._made:
-            self._made[key] = self._vector(site)
-        return self._editor.current(self._made[key])
+    def vector(self, site: PadSite) -> Vector:
+        """An int64 vector of `site.amounts`."""
+        if site.last not in self._vectors:
+            self._vectors[site.last] = (
+                self._vector(site) if is_pad(site.last) else self._centred(site)
+            )
+        return self._vectors[site.last]
 
-    def _vector(self, site: Site) -> ir.Value:
+    def _vector(self, site: PadSite) -> Vector:
         node = site.last
         pads = node.inputs[1]
         assert pads is not None
-        content = self._facts[pads].content
-        usable = self._is_vector(pads) and content is not None and (*content,) == site.amounts
+        usable = self._holds(pads, site.amounts)
         if usable and self._is_plain(pads):
-            return pads
-        symbols = [amount for amount in site.amounts if isinstance(amount, Symbol)]
-        holders = {symbol: self._holder(symbol, node) for symbol in symbols}
+            return pads, ()
+        found = {a: self._holder(a, node) for a in site.amounts if isinstance(a, Symbol)}
+        holders = {symbol: holder for symbol, (holder, _) in found.items()}
+        late = {moved for _, nodes in found.values() for moved in nodes}
+        moved = tuple(sorted(late, key=self._order.__getitem__))
         for value in dict.fromkeys(holder.value for holder in holders.values()):
-            whole = self._facts[value].content
-            if self._is_vector(value) and whole is not None and (*whole,) == site.amounts:
-                return value
-        if usable and not has_axes(node) and any(h.value is pads for h in holders.values()):
-            return pads
+            if self._holds(value, site.amounts):
+                return value, moved
+        if usable and any(holder.value is pads for holder in holders.values()):
+            return pads, ()
+        key = (*site.amounts, *(holder[3:] for holder in holders.values()))
+        if key not in self._pieces:
+            self._pieces[key] = self._joined(site.amounts, holders)
+        return self._pieces[key], moved
+
+    def _joined(self, amounts: tuple[Integer, ...], holders: dict[Symbol, _Holder]) -> Piece:
+        b = Builder(self._facts.opset)
+        values = dict.fromkeys(holder.value for holder in holders.values())
+        inputs = {value: b.input(f"holder{i}") for i, value in enumerate(values)}
         parts: list[ir.Value] = []
-        for _, group in itertools.groupby(site.amounts, lambda a: isinstance(a, Symbol)):
-            run = list(group)
-            if constants := [amount for amount in run if isinstance(amount, int)]:
-                parts.append(self._editor.constant(int64s(constants), node))
-            parts += (self._element(a, holders[a], node) for a in run if isinstance(a, Symbol))
-        return self._add("Concat", parts, node, axis=0)
+        for is_symbol, run in itertools.groupby(amounts, lambda a: isinstance(a, Symbol)):
+            if not is_symbol:
+                parts.append(b.value(int64s(run)))  # type: ignore[arg-type]
+                continue
+            for holder in (holders[symbol] for symbol in run):  # type: ignore[index]
+                part, fact = inputs[holder.value], self._facts[holder.value]
+                assert fact.content is not None
+                part = part if fact.content.ndim == 1 else b.op("Reshape", part, -1)
+                part = part if fact.content.size == 1 else b.op("Gather", part, holder.position)
+                is_wide = fact.dtype == ir.DataType.INT64
+                parts.append(part if is_wide else b.cast(part, np.dtype(np.int64)))
+        graph = b.finish(b.op("Concat", *parts, axis=0)).graph
+        return Piece(graph, {str(v.name): value for value, v in inputs.items()}, mark=_MARK)
 
-    def _is_vector(self, value: ir.Value) -> bool:
+    def _centred(self, site: PadSite) -> Vector:
+        """CenterCropPad states the sizes that it wants, and no node holds its amounts."""
+        b, node, rank = Builder(self._facts.opset), site.last, len(site.sizes or ())
+        wanted = b.cast(b.input("wanted"), np.dtype(np.int64))
+        amounts: list[Int] = [0] * 2 * rank
+        for i, axis in enumerate(
+            a % rank for a in self._facts.attributes(node).get("axes", range(rank))
+        ):
+            total = b.compute("Sub", b.slice(wanted, [(0, i, i + 1)]), b.length(b.x, axis))
+            amounts[axis] = b.compute("Div", total, 2)
+            amounts[rank + axis] = b.compute("Sub", total, amounts[axis])
+        inputs: Any = {"x": site.source, "wanted": node.inputs[1]}
+        return Piece(b.finish(b.vector(amounts)).graph, inputs, mark=_MARK), ()
+
+    def _holds(self, value: ir.Value, amounts: tuple[Integer, ...]) -> bool:
         fact = self._facts[value]
-        return fact.dtype == ir.DataType.INT64 and len(fact.dims or ()) == 1
+        is_vector = fact.dtype == ir.DataType.INT64 and len(fact.dims or ()) == 1
+        return is_vector and fact.content is not None and (*fact.content,) == amounts
 
-    def _is_plain(self, value: ir.Value | None) -> bool:
-        """Whether `value` is a Concat of stored constants and of vectors that hold none."""
-        node = value.producer() if value else None
-        if node is None or node.op_type != "Concat":
-            return node is None
-        for part in filter(None, node.inputs):
-            content, producer = self._facts[part].content, part.producer()
-            stored = producer is None or producer.op_type == "Constant"
-            opaque = content is None or all(isinstance(e, Symbol) for e in content.flat)
-            if not (stored or opaque or self._is_plain(part)):
-                return False
+    def _is_plain(self, value: ir.Value) -> bool:
+        """Whether it is a Concat, or a few of them, of stored constants and of vectors with none."""
+        pending, first = [value], value.producer()
+        for count, part in enumerate(pending):
+            content, node = self._facts[part].content, part.producer()
+            if node is not None and node.op_type == "Concat" and count < _MOST_MOVED:
+                pending += filter(None, node.inputs)
+            elif node is not None and (node is first or node.op_type != "Constant"):
+                is_opaque = content is None or all(isinstance(e, Symbol) for e in content.flat)
+                if node is first or not is_opaque:
+                    return False
         return True
 
-    def _holder(self, symbol: Symbol, pad: ir.Node) -> _Holder:
+    def _holder(self, symbol: Symbol, pad: ir.Node) -> tuple[_Holder, set[ir.Node]]:
         graph = pad.graph
         while graph is not None:
             ranked = self._holders.get((graph, symbol), [])
             earliest = [min(ranked, key=lambda h: h.order)] if len(ranked) > _MOST_TRIED else []
             for holder in (*ranked[:_MOST_TRIED], *earliest):
-                if self._bring_before(holder.value, pad):
-                    return holder
+                if (late := self._to_move(holder.value, pad)) is not None:
+                    return holder, late
             graph = self._outer.get(graph)
         pads = pad.inputs[1]
         assert pads is not None
         content = self._facts[pads].content
         assert content is not None
-        return _Holder(True, 1, 0, pads, content.ravel().tolist().index(symbol))
+        return _Holder(True, 1, 0, pads, content.ravel().tolist().index(symbol)), set()
 
     @functools.cached_property
     def _holders(self) -> dict[tuple[ir.Graph | None, Symbol], list[_Holder]]:
         holders = defaultdict(list)
         needed = self._needed()
-        inputs = [
-            value for graph in {n.graph for n in self._nodes} if graph for value in graph.inputs
-        ]
+        inputs = [value for graph in all_graphs(self._facts.model) for value in graph.inputs]
         for value in (*inputs, *(value for node in self._nodes for value in node.outputs)):
             fact, node = self._facts[value], value.producer()
             if fact.content is None or fact.dtype not in folding.INDEX_BITS:
@@ -144,46 +187,18 @@ class Amounts:
                     needed.add(node)
         return needed
 
-    def _bring_before(self, value: ir.Value, pad: ir.Node) -> bool:
-        late = list(itertools.islice(self._later_than(value, pad), _MOST_MOVED + 1))
-        movable = {*folding.FOLDABLE, "Shape", "Constant"}
-        if len(late) > _MOST_MOVED or not all(
-            node in self._order
-            and node.graph is pad.graph
-            and not node.domain
-            and node.op_type in movable
-            and self._facts[node.outputs[0]].content is not None
-            for node in late
-        ):
-            return False
-        for node in sorted(set(late), key=self._order.__getitem__):
-            self._editor.move(node, before=pad)
-            self._order[node] = self._order[pad] - 0.5
-        return True
-
-    def _later_than(self, value: ir.Value | None, pad: ir.Node) -> Iterator[ir.Node]:
-        node = self._editor.current(value).producer() if value else None
-        if node is not None and self._order.get(node, self._order[pad]) >= self._order[pad]:
-            yield node
-            for operand in node.inputs:
-                yield from self._later_than(operand, pad)
-
-    def _element(self, symbol: Symbol, holder: _Holder, pad: ir.Node) -> ir.Value:
-        """The symbol as an int64 vector of length 1."""
-        key = (pad.graph, symbol)
-        if key not in self._made:
-            value, fact = holder.value, self._facts[holder.value]
-            assert fact.content is not None
-            if fact.content.ndim != 1:
-                value = self._add("Reshape", [value, self._editor.constant(int64s([-1]), pad)], pad)
-            if fact.content.size > 1:
-                index = self._editor.constant(int64s([holder.position]), pad)
-                value = self._add("Gather", [value, index], pad)
-            if fact.dtype != ir.DataType.INT64:
-                value = self._add("Cast", [value], pad, to=int(ir.DataType.INT64))
-            self._made[key] = value
-        return self._made[key]
-
-    def _add(self, op_type: str, inputs: list[ir.Value], pad: ir.Node, **given: int) -> ir.Value:
-        attributes = [ir.AttrInt64(name, value) for name, value in given.items()]
-        return self._editor.add(op_type, inputs, attributes, before=pad, mark=_MARK)
+    def _to_move(self, value: ir.Value, pad: ir.Node) -> set[ir.Node] | None:
+        """The nodes after `pad` that `value` is made by. None if they cannot come before it."""
+        late: set[ir.Node] = set()
+        pending = [value.producer()]
+        while pending:
+            node = pending.pop()
+            if node is None or node in late or self._order[node] < self._order[pad]:
+                continue
+            is_small = self._facts[node.outputs[0]].content is not None
+            is_movable = node.graph is pad.graph and not node.domain and node.op_type in _MOVABLE
+            if len(late) == _MOST_MOVED or not (is_small and is_movable):
+                return None
+            late.add(node)
+            pending += (operand.producer() for operand in node.inputs if operand)
+        return late

@@ -1,134 +1,134 @@
-"""Folds a constant Pad into the `pads` of the convolutions or pooling that read it.
+"""Folds a constant Pad into the convolutions or pools that read it.
 
 That is exact only if the op's own padding acts as the fill does: zero for Conv and AveragePool,
-the zero point for an integer convolution, and the lowest value for MaxPool. See `refusal`.
+the zero point for an integer convolution, and the lowest value for MaxPool. Constant amounts go
+into `pads`. Run-time amounts that are those of "same" at every size become `auto_pad`.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
+from onnxpad._analysis import symbols
 from onnxpad._analysis.values import Facts
-from onnxpad._edit.editor import Editor, pad_label
-from onnxpad._meaning.pad import Array, Mode, Pad, encode_fill
-from onnxpad._passes.log import Fusion, Log
-from onnxpad._passes.rewrite import is_single_pad
-from onnxpad._read.describe import int_list
-from onnxpad._read.pads import Site
-from onnxpad._report import Finding
+from onnxpad._edit.patch import Patch
+from onnxpad._forms.windows import AS_STATED
+from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import CONVS, LOWER, POOLS, UPPER, Span, Undefined, Window
+from onnxpad._passes.windows import written
+from onnxpad._read.site import PadSite
+from onnxpad._read.windows import window_of
 
-_POOLS = ("AveragePool", "MaxPool")
-_INTEGER = ("ConvInteger", "QLinearConv")
-_TAKERS = ("Conv", *_INTEGER, *_POOLS)
+_TAKERS = (*CONVS, "AveragePool", "MaxPool")
 
 
-def fuse(sites: list[Site], editor: Editor, log: Log) -> list[Site]:
-    """Returns the sites that remain."""
-    return [site for site in sites if not _fuse(site, editor, log)]
+class _Refusal(Exception):
+    """Why the op's own padding would not be the same as the pad."""
 
 
-def _fuse(site: Site, editor: Editor, log: Log) -> bool:
-    facts, uses = editor.facts, site.output.uses()
-    takers = [
-        node for node, index in uses if node.op_type in _TAKERS and not (index or node.domain)
-    ]
-    if not takers or not is_single_pad(site) or site.pad.mode is not Mode.CONSTANT:
-        return False
-    label = pad_label(site.last)
-    why = next(filter(None, (refusal(site.pad, node, facts) for node in takers)), None)
-    if len(takers) < len(uses) or site.output.is_graph_output():
-        why = why or "something else reads the padded tensor too"
-    if why:
-        cause = f"It is not folded into the {takers[0].op_type} after it, since {why}."
-        log.unfused[label] = Finding("not-fused", "info", label, (), cause, "Nothing is wrong.")
-        return False
-    log.unfused.pop(label, None)
-    log.record(site, "fused", f"Folded into the {takers[0].op_type} after it.")
-    for node in takers:
-        before = facts.attributes(node)
-        changes = _changes(site.pad, node.op_type, before)
-        kernel = int_list(before.get("kernel_shape")) or (facts[_weight(node)].shape or ())[2:]
-        zero_point = _zero_point(node, facts)
-        zero = 0 if zero_point is None else zero_point.item()
-        fusion = Fusion(
-            label, site.pad, node.op_type, tuple(kernel), zero, before, before | changes
-        )
-        log.fusions.append(fusion)
-        editor.set_attributes(node, ir.convenience.convert_attributes(changes))
-    editor.bypass(site.last, site.source)
-    return True
+def propose(site: PadSite, facts: Facts) -> Iterator[Patch]:
+    try:
+        fused = _fused(site, facts)
+    except _Refusal:
+        return
+    made = {n: written(AS_STATED, w, n, site.source, site.around, facts) for n, w in fused.items()}
+    found = {node: pair for node, pair in made.items() if pair}
+    if found and len(found) == len(made):
+        why = f"Folded into the {next(iter(found)).op_type} after it."
+        ops = tuple(op for _, ops in found.values() for op in ops)
+        yield Patch("fused", why, ops, {node: piece for node, (piece, _) in found.items()})
 
 
-def refusal(pad: Pad, node: ir.Node, facts: Facts) -> str | None:
-    """Why the op's own padding would not be the same as `pad`, if it would not."""
-    given = facts.attributes(node)
-    if not pad.is_fixed or pad.fill is None:
-        return "its amounts or its fill are not constant"
+def refusal(site: PadSite, facts: Facts) -> str | None:
+    """Why a Pad that looks as if it could be folded is still there."""
+    if not (takers := _takers(site)):
+        return None
+    try:
+        _fused(site, facts)
+        why = "a target would get the result wrong, or run it worse"
+    except _Refusal as reason:
+        why = str(reason)
+    return f"It is not folded into the {takers[0].op_type} after it, since {why}."
+
+
+def _takers(site: PadSite) -> list[ir.Node]:
+    if not site.is_one_pad or site.pad.mode is not Mode.CONSTANT:
+        return []
+    return [n for n, i in site.output.uses() if n.op_type in _TAKERS and not (i or n.domain)]
+
+
+def _fused(site: PadSite, facts: Facts) -> dict[ir.Node, Window]:
+    found = {node: _with_pad(site, window_of(node, facts), facts) for node in _takers(site)}
+    if found and (len(found) < len(site.output.uses()) or site.output.is_graph_output()):
+        raise _Refusal("something else reads the padded tensor too")
+    return found
+
+
+def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
+    pad = site.pad
+    if window is None:
+        raise _Refusal("the op's own padding is malformed, or not known")
     if pad.shape is None or pad.dtype is None or 0 in pad.shape:
-        return "its input is empty, or of unknown rank or type"
-    if any(axis.index < 2 or axis.may_crop for axis in pad.axes):
-        return "it crops, or pads the batch or the channels"
-    if any(attribute.is_ref() for attribute in node.attributes.values()):
-        return "the op's attributes are set by the callers of its function"
-    own = int_list(given.get("pads"))
-    explicit = given.get("auto_pad", "NOTSET") == "NOTSET"
-    if not explicit and (given["auto_pad"] != "VALID" or any(own)):
-        return "the op works out its own padding from the size of its input"
-    if "pads" in given and (len(own) != 2 * (len(pad.shape) - 2) or min(own) < 0):
-        return "the op's own padding is malformed"
-    if pad.fill != _neutral_fill(node, pad.dtype, facts):
-        return "the op's own padding does not act as this fill does"
-    return _pool_refusal(pad, node, given, facts.opset) if node.op_type in _POOLS else None
+        raise _Refusal("its input is empty, or of unknown rank or type")
+    same = None if pad.is_fixed else _as_same(site, window, facts)
+    if not (pad.is_fixed or same) or pad.fill is None:
+        raise _Refusal("its amounts or its fill are not constant")
+    if any(axis.index < 2 or (axis.may_crop and not same) for axis in pad.axes):
+        raise _Refusal("it crops, or pads the batch or the channels")
+    if any(span.same for span in window.spans):
+        raise _Refusal("the op works out its own padding from the size of its input")
+    if pad.fill != window.fill:
+        raise _Refusal("the op's own padding does not act as this fill does")
+    for axis in pad.axes:
+        span = window.spans[axis.index - 2]
+        if axis.size is None and not axis.least and axis.fixed and span.length(sum(axis.fixed)) > 0:
+            raise _Refusal("the axis may be empty, which only the Pad takes")
+    try:
+        fused = window.after(pad, same)
+    except Undefined:
+        raise _Refusal("the amounts are too large") from None
+    if window.op in POOLS:
+        _require_plain_pool(window, fused)
+    return fused
 
 
-def _pool_refusal(pad: Pad, node: ir.Node, given: dict[str, Any], opset: int) -> str | None:
-    kernel, total = int_list(given.get("kernel_shape")), _total(pad, given)
-    if given.get("ceil_mode") or any(step != 1 for step in int_list(given.get("dilations"))):
-        return "with ceil_mode or dilations, windows at the border would change"
-    if 2 * len(kernel) != len(total) or any(p >= k for p, k in zip(total, kernel * 2, strict=True)):
-        return "runtimes refuse pooling padding as large as the kernel"
-    if total[: len(kernel)] != total[len(kernel) :]:
-        return "runtimes disagree about uneven pooling padding"
-    if any(value.name for value in node.outputs[1:]):
-        return "the indices that it returns would change"
-    if node.op_type == "AveragePool" and not given.get("count_include_pad"):
-        if any(int_list(given.get("pads"))) or opset < 7:
-            return "the op leaves its own padding out of the average"
+def _require_plain_pool(window: Window, fused: Window) -> None:
+    if any(span.ceil or span.dilation > 1 for span in window.spans):
+        raise _Refusal("with ceil_mode or dilations, windows at the border would change")
+    if any(max(span.begin, span.end) >= span.kernel for span in fused.spans):
+        raise _Refusal("runtimes refuse pooling padding as large as the kernel")
+    if window.op == "AveragePool" and any(span.begin != span.end for span in fused.spans):
+        raise _Refusal("runtimes disagree about the average under uneven padding")
+    if window.gives_indices:
+        raise _Refusal("the indices that it returns would change")
+    if window.op == "AveragePool" and window.has_padding and not window.counts_padding:
+        raise _Refusal("the op leaves its own padding out of the average")
+
+
+def _as_same(site: PadSite, window: Window, facts: Facts) -> str | None:
+    """The `auto_pad` that has the pad's amounts at every size, if one has."""
+    if window.has_padding or site.sizes is None or len(site.sizes) != len(window.shape):
+        return None
+    rank = len(site.sizes)
+    for same, order in ((UPPER, 1), (LOWER, -1)):
+        wanted = [
+            _halves(facts, *pair)[::order]
+            for pair in zip(window.spans, site.sizes[2:], strict=True)
+        ]
+        if all(
+            symbols.agree(amount, site.amounts[side * rank + i], where_positive=site.sizes[i])
+            for i, pair in enumerate(wanted, 2)
+            for side, amount in enumerate(pair)
+        ):
+            return same
     return None
 
 
-def _neutral_fill(node: ir.Node, dtype: np.dtype[Any], facts: Facts) -> bytes | None:
-    if node.op_type == "MaxPool":
-        return encode_fill(np.array(np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf, dtype))
-    zero_point = _zero_point(node, facts)
-    return None if zero_point is None or zero_point.size != 1 else encode_fill(zero_point)
-
-
-def _zero_point(node: ir.Node, facts: Facts) -> Array | None:
-    """None if it is not constant."""
-    if node.op_type in _INTEGER and len(node.inputs) > 2 and node.inputs[2] is not None:
-        return facts[node.inputs[2]].constant
-    return np.zeros(())
-
-
-def _weight(node: ir.Node) -> ir.Value | None:
-    return (*node.inputs, None, None, None)[3 if node.op_type == "QLinearConv" else 1]
-
-
-def _total(pad: Pad, given: dict[str, Any]) -> list[int]:
-    rank = len(pad.listed_axes)
-    spatial = int_list([*pad.amounts[2:rank], *pad.amounts[rank + 2 :]])
-    own = int_list(given.get("pads")) or [0] * len(spatial)
-    return [a + b for a, b in zip(spatial, own, strict=True)]
-
-
-def _changes(pad: Pad, op_type: str, given: dict[str, Any]) -> dict[str, Any]:
-    changes: dict[str, Any] = {"pads": _total(pad, given)}
-    if "auto_pad" in given:
-        changes["auto_pad"] = "NOTSET"
-    if op_type == "AveragePool":
-        changes["count_include_pad"] = 1
-    return changes
+def _halves(facts: Facts, span: Span, size: symbols.Integer) -> tuple[symbols.Integer, ...]:
+    do = facts.algebra.apply
+    total = do(
+        "Max", do("Add", do("Mod", do("Sub", 0, size), span.stride), span.reach - span.stride), 0
+    )
+    return do("Div", total, 2), do("Sub", total, do("Div", total, 2))

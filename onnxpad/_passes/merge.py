@@ -1,4 +1,4 @@
-"""Takes two Pads in a row as one, where that is the same at every length.
+"""Takes Pads in a row as one, where that is the same at every length.
 
 They must have one mode and one fill, and constant amounts. Any two merge on different axes. On the
 same axis only constant and edge pads do, and only if neither crops.
@@ -6,49 +6,36 @@ same axis only constant and edge pads do, and only if neither crops.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-import onnx_ir as ir
+from onnxpad._edit.patch import Patch
+from onnxpad._meaning.op import OF_THE_PLACE, Around, Trait
+from onnxpad._meaning.pad import LONGEST, Mode, Pad
+from onnxpad._passes.context import Context, Goal
+from onnxpad._passes.rewrite import as_patch, forms
+from onnxpad._read.site import PadSite
 
-from onnxpad._edit.editor import Editor
-from onnxpad._forms.choice import Cost, Goal
-from onnxpad._meaning.pad import LONGEST, Axis, Mode, Pad
-from onnxpad._passes.log import Log
-from onnxpad._passes.rewrite import form_for, is_single_pad
-from onnxpad._read.pads import Site
-
-_MOST_AT_ONCE = 64
+_MOST_AT_ONCE = 256
 
 
-def merge(sites: list[Site], editor: Editor, goal: Goal, log: Log) -> list[Site]:
-    """Returns the sites with each merged pair as one, for the rewrite pass to write."""
-
-    def cost(site: Site) -> Cost | None:
-        form = form_for(site, editor.facts, goal)
-        return form.cost(goal) if form else None
-
-    kept: dict[ir.Value, Site] = {}
-    mergeable: set[ir.Value] = set()
-    for site in sites:
-        kept[site.output] = site
-        if not is_single_pad(site):
-            continue
-        mergeable.add(site.output)
-        between = editor.current(site.source)
-        if between not in mergeable or len(between.uses()) > 1 or between.is_graph_output():
-            continue
-        first = kept[between]
-        if first.last.graph is not site.last.graph or len(first.nodes) >= _MOST_AT_ONCE:
-            continue
-        if (pad := combined(first.pad, site.pad)) is None:
-            continue
-        both = Site(pad, (*first.nodes, site.last), first.source)
-        together, apart = cost(both), [c for c in (cost(first), cost(site)) if c is not None]
-        if together is not None and together <= max(apart, default=together):
-            log.record(first, "merged", "Merged into the Pad after it.")
-            del kept[between]
-            kept[site.output] = both
-    return list(kept.values())
+def propose(site: PadSite, context: Context, goal: Goal) -> Iterator[Patch]:
+    both = site
+    while site.is_one_pad and len(both.nodes) < _MOST_AT_ONCE:
+        first = context.ending_in.get(both.source)
+        if not isinstance(first, PadSite) or not first.is_one_pad:
+            break
+        is_private = len(first.output.uses()) == 1 and not first.output.is_graph_output()
+        pad = combined(first.pad, both.pad)
+        if pad is None or not is_private or first.last.graph is not site.last.graph:
+            break
+        before = first.around.traits & {*OF_THE_PLACE, Trait.BESIDE_TRANSPOSE}
+        both = replace(
+            first, nodes=(first.last, *both.nodes), pad=pad, around=site.around | Around(before)
+        )
+    if both is not site:
+        for form in forms(both, context.facts, goal):
+            yield replace(as_patch(both, form, context), absorbs=both.nodes[:-1])
 
 
 def combined(first: Pad, second: Pad) -> Pad | None:
@@ -56,6 +43,8 @@ def combined(first: Pad, second: Pad) -> Pad | None:
         return None
     if first.shape is None or not (first.is_fixed and second.is_fixed):
         return None
+    if not (first.axes and second.axes):
+        return None  # it is removed instead
     axes = {axis.index: axis for axis in first.axes}
     for axis in second.axes:
         earlier = axes.setdefault(axis.index, axis)
@@ -67,5 +56,5 @@ def combined(first: Pad, second: Pad) -> Pad | None:
         begin, end = (a + b for a, b in zip(earlier.fixed, axis.fixed, strict=True))
         if max(begin, end) > LONGEST:
             return None
-        axes[axis.index] = Axis(axis.index, earlier.size, begin, end)
+        axes[axis.index] = replace(earlier, begin=begin, end=end)
     return replace(first, axes=()).with_axes(axes.values())

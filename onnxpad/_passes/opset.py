@@ -1,108 +1,277 @@
-"""Moves a skeleton to another opset, keeping all that does not have to change.
+"""Moves a model to another opset, node by node. No node is changed on trust.
 
-Pads are held back from onnx's converter, which refuses several kinds. They come out still spelled
-for the old opset, and the rewrite pass then writes them for the new one.
+1. Most versions of an operator only add types or optional parts. Such a node stays as it is.
+2. Those in `_MOVED` turn attributes into inputs, and `_RULES` has a few more that we write.
+3. Any other goes through onnx's converter alone, which is often wrong. So the result counts only if
+   `agree` finds that it computes the same.
+
+Pads keep their old spelling, which is then illegal, and the rewrite pass writes them anew.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
 import onnx
-import onnx.inliner
-import onnx.version_converter
+import onnx_ir as ir
 
 from onnxpad._analysis.inference import schema
-from onnxpad._files import protos
-from onnxpad._report import OnnxPadError, brief, printable
+from onnxpad._analysis.values import Facts, is_pad
+from onnxpad._edit.patch import Change, Operand, Opset, Patch, Piece
+from onnxpad._files.convert import all_nodes, label, subgraphs
+from onnxpad._forms.small_graph import Builder, Unavailable
+from onnxpad._report import OnnxPadError, printable
 
-_HELD = "onnxpad.held"
+Agree = Callable[[onnx.ModelProto, onnx.ModelProto], bool]
+
+_REVIEWED = range(8, 28)
+"""Every change to an operator in these opsets was read. It only adds, unless it is listed here."""
+
+_REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"]
+_MOVED: dict[tuple[str, int], tuple[str, ...]] = {
+    ("Clip", 11): ("min", "max"),
+    ("Dropout", 12): ("ratio",),
+    **{(f"Reduce{name}", 18): ("axes",) for name in _REDUCTIONS},
+    ("ReduceSum", 13): ("axes",),
+    ("Slice", 10): ("starts", "ends", "axes"),
+    ("Split", 13): ("split",),
+    ("Squeeze", 13): ("axes",),
+    ("TopK", 10): ("k",),
+    ("Unsqueeze", 13): ("axes",),
+}
+_MEANS_OTHERWISE = {
+    *(("DFT", 20), ("GridSample", 20), ("GroupNormalization", 21), ("Resize", 11)),
+    *(("RoiAlign", 16), ("Scan", 9), ("Scatter", 11), ("Upsample", 9), ("Upsample", 10)),
+}
+_MARK = "/opset/"
 
 
 class ConversionError(OnnxPadError):
     """The model cannot be moved to the opset."""
 
 
-def convert(skeleton: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    model = protos.copy(skeleton)
-    start = protos.opset(model)
-    if start > onnx.defs.onnx_opset_version():
+def propose(facts: Facts, opset: int, agree: Agree | None) -> Iterator[Change]:
+    if facts.opset > onnx.defs.onnx_opset_version():
         raise ConversionError(
-            f"The model's opset, {start}, is newer than the installed onnx knows."
+            f"The model's opset, {facts.opset}, is newer than the installed onnx knows."
         )
-    try:
-        if _changes(model, start, opset):
-            if any(_changes(_alone(function), start, opset) for function in model.functions):
-                model = onnx.inliner.inline_local_functions(model)
-            _convert_main_graph(model, opset)
-    except Exception as error:  # the converter's C++ asserts arrive as several types
-        cause = brief(str(error).rpartition("failed: ")[2])
-        raise ConversionError(f"onnx cannot convert the model to opset {opset}: {cause}") from None
-    for owner in protos.importers(model):
-        for entry in owner.opset_import:
-            if not entry.domain:
-                entry.version = opset
-    for node in protos.nodes(model):
-        if not node.domain and schema(node.op_type, opset) is None and schema(node.op_type, start):
-            raise ConversionError(f"Opset {opset} has no {printable(node.op_type)}.")
-    if model.ir_version >= 4:  # raising it from 3 would turn every weight into a default input
-        needed = onnx.helper.OP_SET_ID_VERSION_MAP.get(("ai.onnx", opset), 0)
-        model.ir_version = max(model.ir_version, needed)
-    return model
+    for node in all_nodes(facts.model):
+        if not (steps := steps_of(node, facts.opset, opset)):
+            continue
+        named = f"{printable(node.op_type)} ('{printable(label(node))}')"
+        if schema(node.op_type, opset) is None:
+            raise ConversionError(f"Opset {opset} has no {named}.")
+        try:
+            piece = _by_rule(node, facts, steps, opset)
+        except Unavailable:
+            piece = _by_converter(node, facts, opset, agree)
+            if piece is None:
+                how = "no comparison showed" if agree else "without verification nothing shows"
+                raise ConversionError(
+                    f"{named} is defined in another way at opset {opset}, and {how} that it "
+                    f"can be converted with its results unchanged."
+                ) from None
+        if piece is not None:
+            yield Patch("converted", f"Converted to opset {opset}.", (), {node: piece})
+    yield Opset(opset)
 
 
-def _alone(function: onnx.FunctionProto) -> onnx.ModelProto:
-    return onnx.ModelProto(functions=[function])
+def steps_of(node: ir.Node, start: int, opset: int) -> list[int]:
+    """The versions at which the node's operator changes, on the way from one opset to the other."""
+    if node.domain or is_pad(node) or schema(node.op_type, start) is None:
+        return []
+    between = range(min(start, opset) + 1, max(start, opset) + 1)
+    found = [v for v in between if (s := schema(node.op_type, v)) and s.since_version == v]
+    return found if opset > start else found[::-1]
 
 
-def _changes(model: onnx.ModelProto, start: int, opset: int) -> bool:
-    """Whether any op, Pad aside, differs between the opsets by more than the types it takes."""
-    used = {node.op_type for node in protos.nodes(model) if not node.domain} - {"Pad"}
-    return any(_meaning(op_type, start) != _meaning(op_type, opset) for op_type in used)
+class _Draft:
+    """A node on its way: constants that have become inputs are arrays."""
+
+    def __init__(self, node: ir.Node, facts: Facts, opset: int) -> None:
+        self.node, self.facts, self.rising = node, facts, opset > facts.opset
+        self.inputs: list[Any] = [*facts.inputs(node)]
+        self.given = facts.attributes(node)
+        self.flattens = False
+
+    def constant(self, index: int) -> Any:
+        """The input as an array, or None if it is left out."""
+        value = self.inputs[index] if index < len(self.inputs) else None
+        array = self.facts[value].constant if isinstance(value, ir.Value) else value
+        if array is None and value is not None:
+            raise Unavailable
+        return array
 
 
-def _meaning(op_type: str, opset: int) -> object:
-    found = schema(op_type, opset)
-    if found is None:
+def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Piece | None:
+    """None if the node can stay. Raises Unavailable if no rule is known to be safe."""
+    draft, op = _Draft(node, facts, opset), node.op_type
+    old, new = schema(op, facts.opset), schema(op, opset)
+    assert old is not None and new is not None
+    for step in steps:
+        if step not in _REVIEWED or (op, step) in _MEANS_OTHERWISE:
+            raise Unavailable
+        if (op, step) in _MOVED or (op, step) in _RULES:
+            if None in draft.given.values():
+                raise Unavailable
+            _move(draft, _MOVED[op, step]) if (op, step) in _MOVED else _RULES[op, step](draft)
+    for name in draft.given.keys() - new.attributes.keys():
+        if not _is_default(draft.given.pop(name), old.attributes.get(name)):
+            raise Unavailable
+    gaps = [
+        p.option.name == "Single" and v is None
+        for p, v in zip(new.inputs, draft.inputs, strict=False)
+    ]
+    fits = new.min_input <= len(draft.inputs) <= new.max_input and not any(gaps)
+    if not fits or len(node.outputs) > new.max_output:
+        raise Unavailable
+    same_inputs = [*map(id, draft.inputs)] == [*map(id, facts.inputs(node))]
+    before = facts.attributes(node)
+    same = draft.given.keys() == before.keys() and all(
+        v is before[k] for k, v in draft.given.items()
+    )
+    return None if same_inputs and same and not draft.flattens else _written(draft, opset)
+
+
+def _is_default(value: Any, attribute: Any) -> bool:
+    if attribute is not None and attribute.name == "dilations" and value:
+        return set(value) == {1}
+    if attribute is None or not attribute.default_value.type:
+        return False
+    default = onnx.helper.get_attribute_value(attribute.default_value)
+    return bool(value == (default.decode() if isinstance(default, bytes) else default))
+
+
+def _move(draft: _Draft, names: tuple[str, ...]) -> None:
+    op, dtype = draft.node.op_type, draft.facts[draft.node.inputs[0]].dtype
+    if not draft.rising:
+        if op == "Slice" and (steps := draft.constant(4)) is not None and (steps == 1).all():
+            del draft.inputs[4:]
+        for index, name in enumerate(names, 1):
+            if (array := draft.constant(index)) is not None and array.size:
+                is_number = name in ("min", "max", "ratio", "k")
+                draft.given[name] = array.item() if is_number else array.ravel().tolist()
+                draft.given.pop("noop_with_empty_axes", None)
+        if op == "Clip" and (
+            dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+            or len(draft.inputs) < 3
+            or None in draft.inputs
+        ):
+            raise Unavailable  # a bound that is left out would become the largest float32
+        if any(value is not None for value in draft.inputs[len(names) + 1 :]):
+            raise Unavailable
+        del draft.inputs[1:]
+        return
+    kind: Any = np.float32 if op == "Dropout" else np.int64
+    if op == "Clip":
+        if dtype is None:
+            raise Unavailable
+        kind, most = dtype.numpy(), float(np.finfo(np.float32).max)
+        draft.given = {"min": -most, "max": most} | draft.given
+    for name in names:
+        value = draft.given.pop(name, None)
+        with np.errstate(over="ignore"):
+            draft.inputs.append(
+                None if value is None else np.array([value] if name == "k" else value).astype(kind)
+            )
+    while draft.inputs[-1] is None:
+        draft.inputs.pop()
+
+
+def _softmax(draft: _Draft) -> None:
+    """Before 13 it ran over all the axes from `axis` on, and since then over that one alone."""
+    dims = draft.facts[draft.node.inputs[0]].dims
+    axis = draft.given.get("axis", 1 if draft.rising else -1)
+    is_last = axis == -1 or (dims is not None and axis == len(dims) - 1)
+    if not is_last and not draft.rising:
+        raise Unavailable
+    draft.given["axis"], draft.flattens = len(dims) - 1 if is_last and dims else axis, not is_last
+
+
+def _split(draft: _Draft) -> None:
+    """From 18 it must state how many equal parts it makes, and the last may be smaller."""
+    if draft.rising and len(draft.inputs) < 2:
+        draft.given["num_outputs"] = len(draft.node.outputs)
+    elif not draft.rising and (count := draft.given.pop("num_outputs", None)):
+        shape = draft.facts[draft.node.inputs[0]].shape
+        if not shape or (size := shape[draft.given.get("axis", 0)]) is None:
+            raise Unavailable
+        part = -(-size // count)
+        draft.inputs[1:] = [np.array([part] * (count - 1) + [size - part * (count - 1)], np.int64)]
+
+
+def _constant(draft: _Draft) -> None:
+    if not draft.rising and not draft.given.keys() & {"value", "sparse_value"}:
+        if (array := draft.facts.stored(draft.node.outputs[0], 1 << 22)) is None:
+            raise Unavailable
+        draft.given = {"value": ir.tensor(array)}
+
+
+def _batch_normalization(draft: _Draft) -> None:
+    if len(draft.node.outputs) > 1:  # it is training
+        raise Unavailable
+
+
+_RULES: dict[tuple[str, int], Callable[[_Draft], None]] = {
+    **{(op, 13): _softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    ("Split", 18): _split,
+    ("Constant", 12): _constant,
+    ("BatchNormalization", 14): _batch_normalization,
+}
+
+
+def _written(draft: _Draft, opset: int) -> Piece:
+    b, node = Builder(opset), draft.node
+    if any(subgraphs(node)) or None in draft.given.values():
+        raise Unavailable
+    bound: dict[str, Operand] = {
+        f"in{i}": v for i, v in enumerate(draft.inputs) if isinstance(v, ir.Value)
+    }
+    inputs = [
+        b.input(f"in{i}") if isinstance(v, ir.Value) else v for i, v in enumerate(draft.inputs)
+    ]
+    if draft.flattens:
+        heir = b.node(node.op_type, [b.op("Flatten", inputs[0], **draft.given)], {"axis": 1})
+        keep = {"allowzero": 1} if opset >= 14 else {}
+        outputs = [b.op("Reshape", heir.outputs[0], b.op("Shape", inputs[0]), **keep)]
+    else:
+        heir = b.node(node.op_type, inputs, draft.given, outputs=len(node.outputs))
+        outputs = [*heir.outputs]
+    return Piece(b.finish(*outputs).graph, bound, heir, _MARK)
+
+
+def _by_converter(node: ir.Node, facts: Facts, opset: int, agree: Agree | None) -> Piece | None:
+    if agree is None or any(subgraphs(node)) or None in facts.attributes(node).values():
         return None
-    attributes = {name: a.default_value.SerializeToString() for name, a in found.attributes.items()}
-    operands = [(p.name, p.option) for p in (*found.inputs, *found.outputs)]
-    return found.doc, attributes, operands
-
-
-def _convert_main_graph(model: onnx.ModelProto, opset: int) -> None:
-    held = onnx.shape_inference.infer_shapes(model)
-    for node in protos.nodes(held):
-        if node.op_type == "Pad" and not node.domain:
-            node.domain = _HELD
-    held.opset_import.add(domain=_HELD, version=1)
-    converted = onnx.version_converter.convert_version(held, opset)
-    if protos.opset(converted) != opset:
-        raise ValueError("the converter left the opset as it was")
-    _graft(model.graph, converted.graph)
-
-
-def _graft(graph: onnx.GraphProto, converted: onnx.GraphProto) -> None:
-    """Take the converter's nodes into `graph`. It drops metadata, and adds shapes of its own."""
-    before = {tuple(filter(None, node.output)): node for node in graph.node}
-    nodes = []
-    for new in converted.node:
-        old = before.get(tuple(filter(None, new.output)))
-        if old is not None and new.domain == _HELD:
-            new = old  # noqa: PLW2901
-        elif old is not None and old.op_type == new.op_type:
-            inner = {a.name: a.g for a in old.attribute if a.HasField("g")}
-            for attribute in new.attribute:
-                if attribute.name in inner:
-                    _graft(inner[attribute.name], attribute.g)
-                    attribute.g.CopyFrom(inner[attribute.name])
-            new.name, new.doc_string = old.name, old.doc_string
-            if old.overload:
-                new.overload = old.overload
-            new.ClearField("metadata_props")
-            new.metadata_props.extend(old.metadata_props)
-        nodes.append(onnx.NodeProto.FromString(new.SerializeToString()))
-    graph.ClearField("node")
-    graph.node.extend(nodes)
-    known = {tensor.name for tensor in graph.initializer}
-    for tensor in converted.initializer:
-        if tensor.name not in known:
-            graph.node.insert(0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+    graph, bound = onnx.GraphProto(name="one"), dict[str, Operand]()
+    inputs = {f"in{i}": value for i, value in enumerate(facts.inputs(node))}
+    for name, value in inputs.items():
+        fact = facts[value]
+        if fact.constant is not None:
+            graph.initializer.append(onnx.numpy_helper.from_array(fact.constant, name))
+        elif value is not None:
+            if fact.dtype is None or fact.shape is None:
+                return None
+            graph.input.append(onnx.helper.make_tensor_value_info(name, fact.dtype, fact.shape))
+            bound[name] = value
+    outputs = [f"out{i}" for i in range(len(node.outputs))]
+    names = [name if value else "" for name, value in inputs.items()]
+    attributes = ir.convenience.convert_attributes(facts.attributes(node))
+    graph.node.add(op_type=node.op_type, input=names, output=outputs)
+    graph.node[0].attribute.extend(map(ir.serde.serialize_attribute, attributes))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    imports = [onnx.helper.make_opsetid("", facts.opset)]
+    before = onnx.ModelProto(graph=graph, opset_import=imports, ir_version=9)
+    try:
+        after = onnx.version_converter.convert_version(
+            onnx.shape_inference.infer_shapes(before), opset
+        )
+    except Exception:  # the converter's C++ asserts arrive as several types
+        return None
+    if not agree(before, after):
+        return None
+    converted = ir.from_proto(after).graph
+    heir = next((new for new in converted if new.op_type == node.op_type), None)
+    return Piece(converted, bound, heir, _MARK)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from onnxpad._edit.editor import Editor
-from onnxpad._passes.log import Log
-from onnxpad._read.pads import Site
+from collections.abc import Iterator
+
+from onnxpad._edit.patch import Patch
+from onnxpad._read.site import PadSite
 
 
-def remove_empty(sites: list[Site], editor: Editor, log: Log) -> list[Site]:
-    """Returns the sites that remain."""
-    for site in sites:
-        if not site.pad.axes:
-            log.record(site, "removed", "Removed, since it pads by nothing.")
-            editor.bypass(site.last, site.source)
-    return [site for site in sites if site.pad.axes]
+def propose(site: PadSite) -> Iterator[Patch]:
+    if not site.pad.axes:
+        yield Patch("removed", "Removed, since it pads by nothing.", (), {site.last: site.source})

@@ -5,36 +5,49 @@ A runtime folds Shape nodes by what `value_info` says, so a stale size can make 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import onnx_ir as ir
 
 from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._analysis.values import Facts, is_pad
+from onnxpad._edit.patch import Declaration
 from onnxpad._files.convert import walk
 
 
-def restore_shapes(facts: Facts) -> None:
-    """Functions are left alone: what holds for today's callers is not part of their meaning."""
-    graph = facts.model.graph
-    values = [value for node in walk(graph) for value in node.outputs]
-    if _any_stale(values, facts):
-        for value in values:
-            _forget_sizes(value, facts)
+def propose(facts: Facts, *, forget: bool = False) -> Iterator[Declaration]:
+    """With `forget`, no size is stated for a value inside the graph, since onnx disputes some.
+
+    Functions are left alone: what holds for today's callers is not part of their meaning.
+    """
+    values = [value for node in walk(facts.model.graph) for value in node.outputs]
+    is_stale = forget or _any_stale(values, facts)
     for value in values:
         producer, fact = value.producer(), facts[value]
         assert producer is not None
-        if fact.dtype is None or not (value.type or is_pad(producer)):
+        is_telling = producer.domain or any(isinstance(size, int) for size in fact.dims or ())
+        if fact.dtype is None or not (value.type or (is_pad(producer) and is_telling)):
             continue
-        if value.type is None and not any(isinstance(size, int) for size in fact.dims or ()):
-            if not producer.domain:
-                continue
-        value.type = ir.TensorType(fact.dtype) if value.dtype != fact.dtype else value.type
+        # Up to opset 10, the branches of an If may not state different sizes.
+        is_withheld = forget or (value.is_graph_output() and value.graph is not facts.model.graph)
+        shape = value.shape
         if fact.dims is not None:
-            declared = [None] * len(fact.dims) if value.shape is None else list(value.shape)
-            sizes = [
-                n if isinstance(n, int) else d for n, d in zip(fact.dims, declared, strict=True)
-            ]
-            if value.shape is None or sizes != declared:
-                value.shape = ir.Shape(sizes)
+            fits = shape is not None and len(shape) == len(fact.dims)
+            declared = list(shape) if shape is not None and fits else [None] * len(fact.dims)
+            pairs = zip(
+                declared, (None,) * len(fact.dims) if is_withheld else fact.dims, strict=True
+            )
+            shape = ir.Shape([_stated(*pair, is_stale=is_stale) for pair in pairs])
+        if str(shape) != str(value.shape) or value.dtype != fact.dtype:
+            yield Declaration(value, fact.dtype, shape)
+
+
+def _stated(declared: Any, known: Integer | None, *, is_stale: bool) -> Any:
+    """A name stays, since the model's users may look an axis up by it."""
+    if getattr(declared, "value", None):
+        return declared
+    return known if isinstance(known, int) else None if is_stale else declared
 
 
 def has_stale_shapes(facts: Facts) -> bool:
@@ -62,12 +75,5 @@ def _contradicts(value: ir.Value, dims: tuple[Integer, ...] | None, free: set[Sy
     return len(value.shape) != len(dims) or any(
         isinstance(declared, int) and declared >= 0 and declared != size
         for declared, size in zip(value.shape, dims, strict=True)
-        if isinstance(size, int) or size in free
+        if isinstance(size, int) or size in free or size.axis in free
     )
-
-
-def _forget_sizes(value: ir.Value, facts: Facts) -> None:
-    dims = facts[value].dims
-    if value.shape is not None and dims is not None:
-        declared = list(value.shape) if len(value.shape) == len(dims) else [None] * len(dims)
-        value.shape = ir.Shape([None if isinstance(size, int) else size for size in declared])

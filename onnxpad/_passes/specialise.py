@@ -1,4 +1,4 @@
-"""Gives a function a copy for each different pad that its callers make of it.
+"""Gives a function a copy for each different border that its callers make of it.
 
 A function is generic: its Pad may move int16 on one call and floats on the next, or take its mode
 from an attribute. No one form is then right for every call. Calls that differ only in sizes, or in
@@ -8,44 +8,39 @@ amounts passed as inputs, still share a body, where those count as known at run 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
 from onnxpad._analysis.calls import attribute_key
-from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.editor import Editor
+from onnxpad._analysis.values import Facts
+from onnxpad._edit.patch import OwnFunction
 from onnxpad._files.convert import walk
 
 MOST_FUNCTIONS = 10_000
 
 
-def specialise(editor: Editor) -> None:
-    facts = editor.facts
-    known: dict[ir.Function, bool] = {}
-    for function, calls in list(facts.callers.items()):
-        if not _holds_a_pad(function, facts, known):
-            continue
+def propose(facts: Facts, matters: Callable[[ir.Node], bool]) -> list[OwnFunction]:
+    """For the functions that hold a node that `matters`. Ask again until there are none."""
+    callees = {f: {*map(facts.callee, walk(f.graph))} - {None} for f in facts.callers}
+    holding: set[ir.Function | None] = set()
+    for function in facts.callers:
+        if holding & callees[function] or any(map(matters, walk(function.graph))):
+            holding.add(function)
+    copies: list[OwnFunction] = []
+    waiting: set[ir.Function | None] = set()  # copies make calls that the facts do not list
+    for function, calls in reversed(facts.callers.items()):
         kinds = defaultdict(list)
-        for call in calls:
+        for call in calls if function in holding and function not in waiting else ():
             kinds[_kind(call, facts)].append(call)
-        if len(kinds) > 1 and len(facts.model.functions) + len(kinds) <= MOST_FUNCTIONS:
-            for others in list(kinds.values())[1:]:
-                editor.call_a_copy(function, others)
-            return  # the copies make calls of their own, which the facts do not list
+        if len(facts.callers) + len(copies) + len(kinds) <= MOST_FUNCTIONS:
+            copies += (OwnFunction(function, tuple(others)) for others in [*kinds.values()][1:])
+        if len(kinds) > 1 or function in waiting:
+            waiting |= callees[function]
+    return copies
 
 
 def _kind(call: ir.Node, facts: Facts) -> Hashable:
     arguments, attributes = facts.call(call)
-    types = [(fact.dtype, None if fact.dims is None else len(fact.dims)) for fact in arguments]
+    types = [(f.dtype, None if f.dims is None else len(f.dims), f.absent) for f in arguments]
     return tuple(types), frozenset(map(attribute_key, attributes.values()))
-
-
-def _holds_a_pad(function: ir.Function, facts: Facts, known: dict[ir.Function, bool]) -> bool:
-    if function not in known:
-        known[function] = any(
-            is_pad(node)
-            or ((inner := facts.callee(node)) is not None and _holds_a_pad(inner, facts, known))
-            for node in walk(function.graph)
-        )
-    return known[function]

@@ -1,71 +1,62 @@
-"""Holds the padding that a survey found against the table, and words what comes of it."""
+"""Words what the objections to a site come to."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from onnxpad._edit.editor import pad_label
-from onnxpad._forms.choice import Goal, objections_to
-from onnxpad._meaning.op import CUSTOM_PAD, Op
-from onnxpad._passes.rewrite import form_for
-from onnxpad._read.describe import describe
-from onnxpad._read.pads import Site
-from onnxpad._read.survey import Survey, ops_of
+from onnxpad._meaning.op import CUSTOM_PAD
+from onnxpad._passes.context import Goal
+from onnxpad._plan import lengths
+from onnxpad._plan.planner import Choice, Planner, Trials
+from onnxpad._read.site import Site
+from onnxpad._read.survey import Survey
 from onnxpad._report import Finding, TargetSummary
 from onnxpad._targets import RUNTIMES, Objection, Target
-from onnxpad._targets.conditions import least_length
 from onnxpad._targets.limit import Measured, Read
 
-NO_REMEDY = "No form of this pad avoids this on the chosen targets."
+_NO_REMEDY = "No form of this padding avoids this on the chosen targets."
 
 
-def every_target(requested: Sequence[Target]) -> tuple[Target, ...]:
+def other_targets(requested: Sequence[Target]) -> tuple[Target, ...]:
     names = {target.name for target in requested}
-    return (*requested, *(Target(name) for name in RUNTIMES if name not in names))
+    return tuple(Target(runtime) for name, runtime in RUNTIMES.items() if name not in names)
 
 
-def findings(survey: Survey, targets: Sequence[Target], *, advise: bool) -> list[Finding]:
-    """With `advise`, each remedy says whether `fix` would help; without, `fix` has been tried."""
-    facts, found = survey.facts, []
-    for site in survey.sites:
-        for finding, objections in _group(pad_label(site.last), ops_of(site, facts), targets):
-            helps = advise and _fix_helps(site, survey, objections)
-            found.append(_with_remedy(finding, objections, fix_helps=helps))
-    for node, unreadable in survey.unreadable.items():
-        label, why = pad_label(node), f"This Pad cannot be rewritten: {unreadable.reason}."
-        remedy = "Give the model's inputs a rank and type, and make the Pad's axes constant."
-        found.append(Finding("left-alone", "warning", label, tuple(map(str, targets)), why, remedy))
-        groups = _group(label, [describe(node, facts)], targets)
-        found += (replace(finding, remedy=why) for finding, _ in groups)
-    for nodes in survey.others:
-        ops = [describe(node, facts) for node in nodes]
-        remedy = "Fix the original model for this target." if advise else NO_REMEDY
-        found += (replace(f, remedy=remedy) for f, _ in _group(pad_label(nodes[0]), ops, targets))
-    return found
+def advised(
+    survey: Survey, goal: Goal, trials: Trials | None = None
+) -> tuple[list[Finding], list[Choice]]:
+    """What is wrong with each site as it is, and whether the plan for that target would mend it."""
+    planner, found = Planner(survey, goal, trials), []
+    if trials:
+        trials.expect(len(survey.sites))
+    choices = [planner.as_it_is(site) for site in survey.sites]
+    for choice in choices:
+        found += _obstacle(choice.site, goal.targets)
+        for finding, objections in grouped(choice.site, choice.objections):
+            first = objections[0]
+            aim = replace(goal, targets=(first.target,), any_size=first.only_refuses_some)
+            was_seen = any(seen.objection is first for seen in choice.seen or ())
+            left = planner.aimed(aim, tried=was_seen).choose(choice.site).objections
+            helps = all(other.limit.code != first.limit.code for other in left)
+            found.append(_with_remedy(finding, choice.site, first, fix_helps=helps))
+    return found, choices
 
 
-def summaries(
-    found: Sequence[Finding], targets: Sequence[Target], requested: Sequence[Target]
-) -> tuple[TargetSummary, ...]:
-    def count(target: Target, severity: str) -> int:
-        return sum(f.severity == severity and str(target) in f.targets for f in found)
-
-    return tuple(
-        TargetSummary(
-            str(t), t in requested, t.runtime.evidence, count(t, "error"), count(t, "warning")
-        )
-        for t in targets
-    )
+def remaining(
+    site: Site, objections: Iterable[Objection], targets: Sequence[Target]
+) -> list[Finding]:
+    """For a site that `fix` has done its best with."""
+    found = grouped(site, objections)
+    worded = (_with_remedy(finding, site, alike[0], fix_helps=False) for finding, alike in found)
+    return [*_obstacle(site, targets), *worded]
 
 
-def _group(
-    label: str, ops: Sequence[Op], targets: Sequence[Target]
-) -> Iterator[tuple[Finding, list[Objection]]]:
-    """One finding for each cause, with all the targets that it affects."""
+def grouped(site: Site, found: Iterable[Objection]) -> Iterator[tuple[Finding, list[Objection]]]:
+    """One finding for each cause, with all the targets that it affects, and no remedy yet."""
     by_cause = defaultdict(list)
-    for objection in objections_to(ops, targets):
+    for objection in found:
         by_cause[objection.limit.cause, objection.only_refuses_some].append(objection)
     for (cause, only_some), objections in by_cause.items():
         first = objections[0]
@@ -73,34 +64,58 @@ def _group(
         finding = Finding(
             code="short-input" if only_some else first.limit.code,
             severity="error" if first.is_error else "warning",
-            node=label,
+            node=site.label,
             targets=tuple(dict.fromkeys(str(objection.target) for objection in objections)),
             cause=cause,
             remedy="",
-            least_length=least_length(first.op) if only_some else None,
             evidence=evidence,  # type: ignore[arg-type]
         )
         yield finding, objections
 
 
-def _fix_helps(site: Site, survey: Survey, objections: Sequence[Objection]) -> bool:
-    if not site.pad.axes:
-        return True
-    first = objections[0]
-    form = form_for(site, survey.facts, Goal((first.target,), any_size=first.only_refuses_some))
-    left = objections_to(form.ops, [first.target]) if form else [first]
-    return all(other.limit.code != first.limit.code for other in left)
+def summaries(
+    found: Sequence[Finding],
+    targets: Sequence[Target],
+    requested: Sequence[Target],
+    last: Sequence[Choice],
+) -> tuple[TargetSummary, ...]:
+    def count(target: Target, severity: str) -> int:
+        return sum(f.severity == severity and str(target) in f.targets for f in found)
 
-
-def _with_remedy(finding: Finding, objections: Sequence[Objection], *, fix_helps: bool) -> Finding:
-    flags = " ".join(f"-t {target}" for target in finding.targets)
-    remedy = f"Run: onnxpad fix MODEL {flags}" if fix_helps else NO_REMEDY
-    if objections[0].only_refuses_some:
-        least = finding.least_length
-        keep = (
-            f"Keep the axis at least {least} long" if least else "Keep the amounts within the axis"
+    each = [{seen.target for seen in c.seen or () if seen.status != "not compared"} for c in last]
+    ran = set.intersection(*each) if each else set()
+    return tuple(
+        TargetSummary(
+            str(t),
+            t in requested,
+            t.runtime.evidence,
+            count(t, "error"),
+            count(t, "warning"),
+            t in ran,
         )
-        remedy = f"{keep}, or run fix with --any-size."
-    elif objections[0].op.type == CUSTOM_PAD:
+        for t in targets
+    )
+
+
+def _obstacle(site: Site, targets: Sequence[Target]) -> Iterator[Finding]:
+    if site.obstacle:
+        cause = f"This {site.last.op_type} cannot be rewritten: {site.obstacle}."
+        remedy = "Give the model's inputs a rank and type, and make the Pad's axes constant."
+        remedy = remedy if site.is_one_pad else "Its padding is not checked. Test it on the target."
+        yield Finding("left-alone", "warning", site.label, tuple(map(str, targets)), cause, remedy)
+
+
+def _with_remedy(finding: Finding, site: Site, objection: Objection, *, fix_helps: bool) -> Finding:
+    flags = " ".join('--runner "COMMAND"' if t == "runner" else f"-t {t}" for t in finding.targets)
+    remedy, least = _NO_REMEDY, lengths.to_avoid(site, objection)
+    if objection.only_refuses_some:
+        remedy = f"Keep {least or 'the amounts within the axis'}, or run fix with --any-size."
+    elif objection.op.type == CUSTOM_PAD:
         remedy = f"Run fix without --custom-op: onnxpad fix MODEL {flags}"
-    return replace(finding, remedy=remedy)
+    elif fix_helps:
+        remedy = f"Run: onnxpad fix MODEL {flags}"
+    if least and least.dims:
+        ranges = " ".join(f"--dim {name}={least.length}.." for name in least.dims)
+        remedy += f"\nIf you keep {least}, it cannot happen: say so with {ranges}"
+    length, dims = least or (None, ())
+    return replace(finding, remedy=remedy.replace("\n", " "), least_length=length, dims=dims)

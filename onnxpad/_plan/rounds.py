@@ -1,157 +1,198 @@
-"""Runs the passes until the graph stops changing."""
+"""Plans and edits in turn, until a plan leaves every site as it is.
+
+So the last plan has seen each site just as it will be saved, with its final neighbours.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
+import onnx_ir as ir
 
-from onnxpad._edit.editor import Editor
+from onnxpad._analysis.values import is_pad
+from onnxpad._edit.editor import distinct_names, edit
+from onnxpad._edit.patch import Change, Declaration
 from onnxpad._files import protos
 from onnxpad._files.convert import to_ir, to_proto
 from onnxpad._files.load import Source
-from onnxpad._forms.choice import Goal, choose
+from onnxpad._forms.catalogue import build
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes import opset as conversion
-from onnxpad._passes.fuse import fuse
-from onnxpad._passes.log import Log
-from onnxpad._passes.merge import merge
-from onnxpad._passes.remove_empty import remove_empty
-from onnxpad._passes.rewrite import rewrite
-from onnxpad._passes.shapes import has_stale_shapes, restore_shapes
-from onnxpad._passes.specialise import specialise
-from onnxpad._read.survey import Survey, around, survey
+from onnxpad._passes import rewrite, shapes, specialise
+from onnxpad._passes.context import Goal
+from onnxpad._plan.planner import Choice, Planner, Trials
+from onnxpad._read.site import PadSite, Site
+from onnxpad._read.survey import Survey, survey
+from onnxpad._read.windows import is_window
 from onnxpad._report import Finding, OnnxPadError, brief
+from onnxpad._targets import objections_to
 
 WRAP_OPSET = 19
 _MOST_ROUNDS = 8
 
 
 @dataclass(frozen=True)
-class Transformed:
-    """`skeleton` is the source's own object if nothing changed. `survey` describes it."""
+class Plan:
+    """All that `fix` decided. `skeleton` is the source's own object if nothing changed.
+
+    `first` are the sites as they were found, `made` the choices that changed one, in order, and
+    `last` a choice to leave it for each site of `survey`, which describes the result.
+    """
 
     skeleton: onnx.ModelProto
     survey: Survey
-    log: Log
+    first: Sequence[Site]
+    made: Sequence[Choice]
+    last: Sequence[Choice]
+    notes: tuple[Finding, ...] = ()
+
+    @property
+    def cost(self) -> tuple[int, ...]:
+        return tuple(map(sum, zip(*(choice.cost for choice in self.last), strict=True)))
 
 
-def transform(source: Source, first: Survey, goal: Goal, opset: str | int) -> Transformed:
-    """`first` is a survey of the source, and is used up."""
+def read(source: Source, goal: Goal, opset: int | None = None) -> Survey:
+    """A survey of a copy in which each function has only one kind of caller."""
+    model = to_ir(source.skeleton)
+    start = protos.opset(source.skeleton)
+
+    def matters(node: ir.Node) -> bool:
+        is_border = is_pad(node) or is_window(node) or node.op_type == "CenterCropPad"
+        return is_border or bool(opset and conversion.steps_of(node, start, opset))
+
+    while True:
+        found = survey(model, source.weights, goal.ranges)
+        if not edit(model, specialise.propose(found.facts, matters)):
+            return found
+
+
+def make(source: Source, goal: Goal, opset: str | int, trials: Trials | None = None) -> Plan:
     start = protos.opset(source.skeleton)
     if isinstance(opset, int) and opset != start:
-        return _at_opset(source, goal, opset)
-    note = None
-    if opset == "auto" and _gains_from_wrap(first, goal):
-        try:
-            result = _at_opset(source, goal, WRAP_OPSET)
-        except conversion.ConversionError as error:
-            remedy = f"The model keeps opset {start}, and wraps without Pad."
-            note = Finding("opset-kept", "info", "", (), str(error), remedy)
-        else:
-            cause = f"The model wraps, and Pad has wrap only from opset {WRAP_OPSET}."
-            remedy = f"Raised from opset {start}. --opset keep would write Slice/Concat instead."
-            result.log.notes.append(Finding("opset-raised", "info", "", (), cause, remedy))
-            return result
-    result = _run_passes(source.skeleton, first, source, goal)
-    if complaint := _new_complaint(result, source):
-        raise OnnxPadError(f"The result fails onnx's check, so nothing was written: {complaint}")
-    result.log.notes.extend(filter(None, [note]))
-    return result
-
-
-def _gains_from_wrap(found: Survey, goal: Goal) -> bool:
-    if found.facts.opset >= WRAP_OPSET:
-        return False
-    standard = replace(goal, custom_op=False)
-    wraps = [
-        s for s in found.sites if s.pad.mode is Mode.WRAP and any(a.may_grow for a in s.pad.axes)
-    ]
-    for site in wraps if not goal.custom_op else ():
-        form = choose(site.pad, WRAP_OPSET, around(site, found.facts), standard)
-        if form and any(op.pad and op.pad.mode is Mode.WRAP for op in form.ops):
-            return True
-    return any(u.guess and u.guess.mode is Mode.WRAP for u in found.unreadable.values())
-
-
-def _at_opset(source: Source, goal: Goal, opset: int) -> Transformed:
-    skeleton = conversion.convert(source.skeleton, opset)
+        return _at_opset(source, goal, opset, trials)
+    found = read(source, goal)
+    if opset != "auto" or start >= WRAP_OPSET or not _may_gain_from_wrap(found, goal):
+        return _checked(_rounds(source, found, goal, trials), source)
     try:
-        found = survey(to_ir(skeleton), source.weights)
-    except OnnxPadError as error:
-        raise conversion.ConversionError(
-            f"onnx's conversion to opset {opset} went wrong. {error}"
-        ) from None
-    result = _run_passes(skeleton, found, source, goal)
-    if complaint := _new_complaint(result, source):
-        raise conversion.ConversionError(f"The model is not valid at opset {opset}: {complaint}")
-    if opset < WRAP_OPSET and any(_is_wrap(node) for node in protos.nodes(result.skeleton)):
-        raise conversion.ConversionError(f"A wrap Pad of this model has no form at opset {opset}.")
-    return result
+        raised = _at_opset(source, goal, WRAP_OPSET, trials)
+    except conversion.ConversionError as error:
+        remedy = f"The model keeps opset {start}, and wraps without Pad."
+        note = Finding("opset-kept", "info", "", (), str(error), remedy)
+        return _noted(_checked(_rounds(source, found, goal, trials), source), note)
+    if any(raised.cost) or not _wraps(raised.skeleton):
+        kept = _checked(_rounds(source, found, goal, trials), source)
+        if kept.cost <= raised.cost or not _wraps(raised.skeleton):
+            return kept
+    cause = f"The model wraps, and Pad has wrap only from opset {WRAP_OPSET}."
+    remedy = f"Raised from opset {start}. --opset keep would write Slice/Concat instead."
+    return _noted(raised, Finding("opset-raised", "info", "", (), cause, remedy))
 
 
-def _is_wrap(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Pad" and not node.domain and any(a.s == b"wrap" for a in node.attribute)
-
-
-def _run_passes(
-    skeleton: onnx.ModelProto, found: Survey, source: Source, goal: Goal
-) -> Transformed:
-    model, log = found.facts.model, Log()
-    found = _specialised(found, source)
-    changed = False
+def _may_gain_from_wrap(found: Survey, goal: Goal) -> bool:
+    """Whether the table would have some site be a wrap Pad, were the opset high enough."""
     for site in found.sites:
-        log.found(site)
-    log.outcomes.update(dict.fromkeys(found.unreadable, "left"))
+        if site.obstacle and any(op.pad and op.pad.mode is Mode.WRAP for op in site.ops):
+            return True
+        if isinstance(site, PadSite) and site.pad.mode is Mode.WRAP and not goal.custom_op:
+            if would_wrap(site, goal, WRAP_OPSET):
+                return True
+    return False
+
+
+def would_wrap(site: PadSite, goal: Goal, opset: int) -> bool:
+    """Whether the table has no objection to a wrap Pad for this site."""
+    form = build("Pad and Slice", site.pad, opset, rewrite.around(site))
+    wraps = form is not None and any(op.pad and op.pad.mode is Mode.WRAP for op in form.ops)
+    return form is not None and wraps and not objections_to(form.ops, goal.targets)
+
+
+def _at_opset(source: Source, goal: Goal, opset: int, trials: Trials | None) -> Plan:
+    found = read(source, goal, opset)
+    changes = list(conversion.propose(found.facts, opset, trials and trials.agree))
+    plan = _rounds(source, found, goal, trials, changes)
+    if opset < WRAP_OPSET and _wraps(plan.skeleton):
+        raise conversion.ConversionError(f"A wrap Pad of this model has no form at opset {opset}.")
+    return _checked(plan, source)
+
+
+def _wraps(model: onnx.ModelProto) -> bool:
+    pads = (node for node in protos.nodes(model) if node.op_type == "Pad" and not node.domain)
+    return any(attribute.s == b"wrap" for node in pads for attribute in node.attribute)
+
+
+def _rounds(
+    source: Source, found: Survey, goal: Goal, trials: Trials | None, opening: Sequence[Change] = ()
+) -> Plan:
+    model, first, made = found.facts.model, found.sites, list[Choice]()
+    if changed := edit(model, [*distinct_names(model), *opening]):
+        found = survey(model, source.weights, goal.ranges)
     for _ in range(_MOST_ROUNDS):
-        editor = Editor(found.facts)
-        sites = remove_empty(found.sites, editor, log)
-        sites = merge(fuse(sites, editor, log), editor, goal, log)
-        rewrite(sites, editor, goal, log)
-        editor.finish()
-        if not editor.changed:
+        last = Planner(found, goal, trials).plan()
+        if not edit(model, (choice.patch for choice in last)):
             break
-        changed, found = True, survey(model, source.weights)
-    if changed or (has_stale_shapes(found.facts) and protos.why_invalid(skeleton)):
-        restore_shapes(found.facts)
-        skeleton = to_proto(model)
-        _drop_unused_import(skeleton)
-    return Transformed(skeleton, found, log)
+        made += (choice for choice in last if choice.patch.replacements)
+        changed, found = True, survey(model, source.weights, goal.ranges)
+    else:
+        last = list(map(Planner(found, goal, trials).as_it_is, found.sites))
+    skeleton = source.skeleton
+    if changed or (shapes.has_stale_shapes(found.facts) and protos.why_invalid(skeleton)):
+        skeleton = _with_shapes(found)
+    return Plan(skeleton, found, first, made, last)
 
 
-def _specialised(found: Survey, source: Source) -> Survey:
-    while found.facts.model.functions:
-        editor = Editor(found.facts)
-        specialise(editor)
-        if not editor.changed:
-            break
-        found = survey(editor.model, source.weights)
-    return found
+def _with_shapes(found: Survey) -> onnx.ModelProto:
+    """With the sizes that we know, unless onnx's own inference, which can be wrong, disputes them."""
+    model, known = found.facts.model, list(shapes.propose(found.facts))
+    as_before = [Declaration(each.value, each.dtype, each.value.shape) for each in known]
+    attempts: list[Callable[[], Sequence[Change]]] = [
+        lambda: known,
+        lambda: as_before,
+        lambda: list(shapes.propose(found.facts, forget=True)),
+    ]
+    made = []
+    for attempt in attempts:
+        edit(model, attempt())
+        made.append(_without_unused_import(to_proto(model)))
+        if "nference" not in (protos.why_invalid(made[-1]) or ""):
+            return made[-1]
+    return made[0]
 
 
-def _drop_unused_import(model: onnx.ModelProto) -> None:
+def _without_unused_import(model: onnx.ModelProto) -> onnx.ModelProto:
     if not any(node.domain == CUSTOM_DOMAIN for node in protos.nodes(model)):
         for owner in protos.importers(model):
             for entry in [entry for entry in owner.opset_import if entry.domain == CUSTOM_DOMAIN]:
                 owner.opset_import.remove(entry)
+    return model
 
 
-def _new_complaint(result: Transformed, source: Source) -> str | None:
-    """What onnx's full check says of the result, unless the original failed it too."""
-    complaint = protos.why_invalid(result.skeleton)
+def _checked(plan: Plan, source: Source) -> Plan:
+    """Raises if the result fails onnx's full check, unless the original failed it too."""
+    complaint = protos.why_invalid(plan.skeleton)
     if complaint is None:
-        return None
+        return plan
     original = (
-        complaint if result.skeleton is source.skeleton else protos.why_invalid(source.skeleton)
+        complaint if plan.skeleton is source.skeleton else protos.why_invalid(source.skeleton)
     )
-    converted = protos.opset(result.skeleton) != protos.opset(source.skeleton)
-    if original is None or (converted and _kind(original) != _kind(complaint)):
-        return brief(complaint)
+    opset = protos.opset(plan.skeleton)
+    if opset != protos.opset(source.skeleton) and _kind(original or "") != _kind(complaint):
+        raise conversion.ConversionError(
+            f"The model is not valid at opset {opset}: {brief(complaint)}"
+        )
+    if original is None:
+        raise OnnxPadError(
+            f"The result fails onnx's check, so nothing was written: {brief(complaint)}"
+        )
     cause = f"The model failed onnx's full check before, and still does: {brief(complaint)}"
     remedy = "Nothing, if your runtime loads it: this is not caused by its padding."
-    result.log.notes.append(Finding("fails-onnx-check", "warning", "", (), cause, remedy))
-    return None
+    return _noted(plan, Finding("fails-onnx-check", "warning", "", (), cause, remedy))
+
+
+def _noted(plan: Plan, note: Finding) -> Plan:
+    return replace(plan, notes=(*plan.notes, note))
 
 
 def _kind(complaint: str) -> str:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis.symbols import Integer, Symbol
-from onnxpad._analysis.values import Facts, has_axes
+from onnxpad._analysis.folding import INDEX_BITS
+from onnxpad._analysis.symbols import Integer, Symbol, bounds
+from onnxpad._analysis.values import Facts
 from onnxpad._files.convert import label
 from onnxpad._meaning.pad import (
     LONGEST,
+    ONNX_MODES,
     Amount,
     Axis,
     Mode,
@@ -22,47 +24,16 @@ from onnxpad._meaning.pad import (
     encode_fill,
     why_invalid,
 )
+from onnxpad._read.site import PadSite, Site
 from onnxpad._report import OnnxPadError, printable
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """A pad and its place in a graph: `nodes`, in order, turn `source` into `output`.
+def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
+    """The site and its pad. Raises if the node is not a valid Pad.
 
-    `amounts` gives the run-time amounts in the order of `Pad.amounts`, and `fill` a run-time
-    fill. A pad that was recognised in other ops equals them from `least_length` on.
+    If too little is known to rewrite it, the pad has amounts that could be anything, or is None.
     """
-
-    pad: Pad
-    nodes: tuple[ir.Node, ...]
-    source: ir.Value
-    amounts: tuple[Integer, ...] = ()
-    fill: ir.Value | None = None
-    least_length: int | None = None
-
-    @property
-    def last(self) -> ir.Node:
-        return self.nodes[-1]
-
-    @property
-    def output(self) -> ir.Value:
-        return self.last.outputs[0]
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """A Pad that is valid, but of which too little is known to rewrite it.
-
-    `guess` has its mode and type, with amounts that could be anything.
-    """
-
-    reason: str
-    guess: Pad | None
-
-
-def read(node: ir.Node, facts: Facts) -> Site | Unreadable:
-    """Raises if the node is not a valid Pad."""
-    source, pads, fill = (*node.inputs, None, None, None)[:3]
+    source, pads, fill = (*facts.inputs(node), None, None, None)[:3]
     given = facts.attributes(node)
     if source is None or len(node.outputs) != 1 or not node.outputs[0].name:
         raise _invalid(node, "it must have an input and one output")
@@ -73,9 +44,13 @@ def read(node: ir.Node, facts: Facts) -> Site | Unreadable:
     if len(facts[pads].dims or ()) > 1 and facts[pads].dims[0] != 1:  # type: ignore[index]
         raise _invalid(node, "its amounts are not a vector")
     if None in given.values():
-        return Unreadable("its attributes are set by the callers of its function", None)
+        return Site(
+            nodes=(node,),
+            source=source,
+            obstacle="its attributes are set by the callers of its function",
+        ), None
     try:
-        mode = Mode(given.get("mode", "constant"))
+        mode = ONNX_MODES[ONNX_MODES.index(given.get("mode", "constant"))]
     except ValueError:
         raise _invalid(node, f"its mode is '{printable(given['mode'])}'") from None
 
@@ -84,11 +59,17 @@ def read(node: ir.Node, facts: Facts) -> Site | Unreadable:
     amounts, axes = facts.pad_operands(node, given)
     anything = (RunTime(-LONGEST, LONGEST, key) for key in (0, 1))
     guess = Pad(mode, dtype, shape, (Axis(0, None, *anything),), None)
-    if has_axes(node) and axes is None:
-        return Unreadable("its axes are known only at run time", guess)
+    if facts.has_axes(node) and axes is None:
+        return Site(
+            nodes=(node,), source=source, obstacle="its axes are known only at run time"
+        ), guess
     if axes is None and shape is None:
         if amounts is None:
-            return Unreadable("neither its rank nor the number of its amounts is known", guess)
+            return Site(
+                nodes=(node,),
+                source=source,
+                obstacle="neither its rank nor the number of its amounts is known",
+            ), guess
         shape = (None,) * (len(amounts) // 2)
     axes = _checked_axes(node, axes, shape)
     if amounts is None:
@@ -107,14 +88,13 @@ def read(node: ir.Node, facts: Facts) -> Site | Unreadable:
         with np.errstate(all="ignore"):
             fill_bytes = encode_fill(np.array(given["value"]).astype(dtype))
         if fill_bytes and dtype is None:
-            return Unreadable("its element type is not known", guess)
+            return Site(
+                nodes=(node,), source=source, obstacle="its element type is not known"
+            ), guess
 
     pairs = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
-    keys: dict[Symbol, int] = {}
-    pad = Pad(mode, dtype, shape, (), fill_bytes).with_axes(
-        Axis(i, shape[i] if shape else None, *(_amount(node, a, keys) for a in pairs[i]))
-        for i in sorted(pairs)
-    )
+    site = _site(node, Pad(mode, dtype, shape, (), fill_bytes), pairs, facts)
+    pad = site.pad
     for axis in pad.axes:
         if (
             axis.size is not None
@@ -122,15 +102,56 @@ def read(node: ir.Node, facts: Facts) -> Site | Unreadable:
             and (why := why_invalid(mode, axis.size, *axis.fixed))
         ):
             if node.graph is not facts.model.graph:  # it may lie in a branch that never runs
-                return Unreadable(f"on axis {axis.index}, {why}", None)
+                return Site(
+                    nodes=(node,), source=source, obstacle=f"on axis {axis.index}, {why}"
+                ), None
             raise _invalid(node, f"on axis {axis.index}, {why}")
+    return replace(site, fill=fill if fill_bytes is None else None), pad
+
+
+def read_centred(node: ir.Node, facts: Facts) -> Site | None:
+    """CenterCropPad: half of the difference goes to the beginning, and the odd one to the end."""
+    source, wanted = (*facts.inputs(node), None, None)[:2]
+    if source is None or len(node.outputs) != 1:
+        return None
+    x, sizes, given = facts[source], facts[wanted].content, facts.attributes(node)
+    if x.dims is None or x.dtype is None or sizes is None or None in given.values():
+        return Site(nodes=(node,), source=source, obstacle="its type, rank or shape is not known")
+    axes, do = _checked_axes(node, given.get("axes"), x.shape), facts.algebra.apply
+    if sizes.shape != (len(axes),) or facts[wanted].dtype not in INDEX_BITS:
+        raise _invalid(node, "its shape does not fit its axes")
+    totals = {i: do("Sub", size, x.dims[i]) for i, size in zip(axes, sizes, strict=True)}
+    pairs = {i: (do("Div", n, 2), do("Sub", n, do("Div", n, 2))) for i, n in totals.items()}
+    return _site(node, Pad(Mode.CONSTANT, x.dtype.numpy(), x.shape, ()), pairs, facts)
+
+
+def _site(
+    node: ir.Node, blank: Pad, pairs: Mapping[int, tuple[Integer, Integer]], facts: Facts
+) -> PadSite:
+    source, keys = node.inputs[0], dict[Symbol, int]()
+    assert source is not None
+    dims = facts[source].dims
+
+    def axis(i: int) -> Axis:
+        begin, end = (_amount(node, amount, keys) for amount in pairs[i])
+        return Axis(i, blank.shape[i] if blank.shape else None, begin, end, least(dims, i))
+
+    pad = blank.with_axes(map(axis, sorted(pairs)))
     ordered = tuple(pairs.get(i, (0, 0))[side] for side in (0, 1) for i in pad.listed_axes)
-    return Site(pad, (node,), source, ordered, fill if fill_bytes is None else None)
+    is_ours = bool(node.domain)
+    return PadSite(nodes=(node,), source=source, pad=pad, amounts=ordered, takes_short=is_ours)
+
+
+def least(dims: Sequence[Integer] | None, index: int) -> int:
+    """The least length of a dynamic axis."""
+    return 0 if not dims or isinstance(dims[index], int) else max(bounds(dims[index])[0], 0)
 
 
 def _checked_axes(node: ir.Node, axes: Sequence[int] | None, shape: Shape | None) -> list[int]:
     if axes is None:
         return list(range(len(shape or ())))
+    if not isinstance(axes, Sequence) or not all(isinstance(axis, int) for axis in axes):
+        raise _invalid(node, "its axes are not integers")
     if shape is not None:
         if not all(-len(shape) <= axis < len(shape) for axis in axes):
             raise _invalid(node, f"its axes {list(axes)} do not fit rank {len(shape)}")
@@ -151,12 +172,19 @@ def _amount(node: ir.Node, amount: Integer, keys: dict[Symbol, int]) -> Amount:
 
 def _read_fill(node: ir.Node, fill: ir.Value, facts: Facts) -> bytes | None:
     known, data = facts[fill], facts[node.inputs[0]]
-    if known.dtype and data.dtype and known.dtype != data.dtype:
+    types = {known.dtype, data.dtype} - {None}
+    # A converter to float16 may leave the fill in float32. Its meaning is plain, so we mend it.
+    if len(types) > 1 and not all(dtype and dtype.is_floating_point() for dtype in types):
         raise _invalid(node, f"its fill is {known.dtype} and its data is {data.dtype}")
     if any(size not in (None, 1) for size in known.shape or ()):
         raise _invalid(node, "its fill is not a single value")
-    return None if known.constant is None else encode_fill(known.constant)
+    if (value := known.constant) is None:
+        return None
+    with np.errstate(all="ignore"):
+        return encode_fill(
+            value.astype(data.dtype.numpy()) if len(types) > 1 and data.dtype else value
+        )
 
 
 def _invalid(node: ir.Node, why: str) -> OnnxPadError:
-    return OnnxPadError(f"The Pad '{printable(label(node))}' is invalid: {why}.")
+    return OnnxPadError(f"The {node.op_type} '{printable(label(node))}' is invalid: {why}.")

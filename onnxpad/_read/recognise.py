@@ -6,7 +6,6 @@ largest stretch that is a pad wins, so neighbouring axes become one. These are l
 
 - a roll or a crop, since the whole input must be there, in order;
 - whole copies, such as Concat(x, x), and vectors of sizes, unless we wrote them ourselves;
-- a block of the fill that takes its sizes from some other tensor, which could not be verified;
 - a stretch from which something else reads an intermediate value.
 """
 
@@ -20,25 +19,26 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxpad._analysis import folding
+from onnxpad._analysis.symbols import Symbol
 from onnxpad._analysis.values import Facts
-from onnxpad._edit.editor import MARK
+from onnxpad._edit.names import MARK
 from onnxpad._files.convert import name_of
-from onnxpad._meaning.pad import Axis, Mode, Pad, Shape
+from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad, Shape
 from onnxpad._read import runs
 from onnxpad._read.constant_blocks import Blocks
 from onnxpad._read.describe import data_inputs
-from onnxpad._read.extract import extract
-from onnxpad._read.pads import Site
+from onnxpad._read.pads import least
 from onnxpad._read.runs import Untraceable
+from onnxpad._read.site import PadSite
 from onnxpad._read.tracing import MOVES, Tracer, View
 
 _MOST_NODES = 256
 _MOST_SOURCES = 8
-_MOST_LENGTHS = 2100
+_MOST_LENGTHS = 24
 _ENDS = ("Concat", "Slice", "Gather", "GatherND", "ScatterND", "Transpose")
 
 
-def recognise(nodes: Sequence[ir.Node], facts: Facts) -> list[Site]:
+def recognise(nodes: Sequence[ir.Node], facts: Facts) -> list[PadSite]:
     """`nodes` are all of the model's, in order."""
     search, taken, found = _Search(nodes, facts), set[ir.Node](), []
     for node in reversed(nodes):
@@ -54,7 +54,7 @@ class _Search:
         self._blocks = Blocks(facts)
         self._order = {node: index for index, node in enumerate(nodes)}
 
-    def ending_at(self, end: ir.Node) -> Site | None:
+    def ending_at(self, end: ir.Node) -> PadSite | None:
         if not _moves_data(end):
             return None
         output = self._facts[end.outputs[0]]
@@ -93,7 +93,7 @@ class _Search:
                 yield value, nodes
             node = value.producer()
 
-    def _read(self, source: ir.Value, nodes: list[ir.Node]) -> Site | None:
+    def _read(self, source: ir.Value, nodes: list[ir.Node]) -> PadSite | None:
         fact = self._facts[source]
         if fact.dtype is None or fact.shape is None:
             return None
@@ -105,41 +105,51 @@ class _Search:
             return None
         if pad is None:
             return None
-        if pad.mode is Mode.CONSTANT and not extract(source, nodes[-1].outputs[0], self._facts):
-            return None
         fill = tracer.fill if pad.mode is Mode.CONSTANT else b""
         pad = replace(pad, dtype=fact.dtype.numpy(), fill=fill)
-        least = None
+        pad = pad.with_axes(replace(a, least=least(fact.dims, a.index)) for a in pad.axes)
+        assumed = None
         if tracer.ruler.least or any(axis.size is None for axis in pad.axes):
             # Joining runs looks up to three positions into each.
             proven = max(tracer.ruler.least, *map(int, pad.amounts)) + 4  # type: ignore[arg-type]
-            least = self._least_length(source, nodes, pad, proven)
-            if least is not None and least > 2 * sum(pad.amounts) + 4:  # type: ignore[arg-type]
+            assumed = self._least_length(source, nodes, pad, proven)
+            if assumed is not None and assumed > 2 * sum(pad.amounts) + 4:  # type: ignore[arg-type]
                 return None  # its slices are much longer than a pad's would be
         blocks = (self._blocks.makers(value) or () for n in nodes for value in data_inputs(n))
         everything = sorted({*nodes, *itertools.chain(*blocks)}, key=self._order.__getitem__)
-        return Site(pad, tuple(everything), source, least_length=least)
+        if assumed and all(n.low >= assumed for n in fact.dims or () if isinstance(n, Symbol)):
+            assumed = None
+        takes_short = assumed is None or self._holds_at(1, source, nodes, pad)
+        return PadSite(
+            nodes=tuple(everything),
+            source=source,
+            pad=pad,
+            least_length=assumed,
+            takes_short=takes_short,
+        )
 
     def _least_length(
         self, source: ir.Value, nodes: list[ir.Node], pad: Pad, proven: int
     ) -> int | None:
         """Below the length that the stand-in proves, each is tried. None if all are right."""
-        least = proven
-        while least > max(proven - _MOST_LENGTHS, 1):
-            sizes = [least - 1 if size is None else size for size in pad.shape or ()]
-            try:
-                view = Tracer(self._facts, self._blocks, source, sizes).through(nodes)
-                amounts = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
-                wanted = (
-                    runs.padded(pad.mode, size, *amounts.get(i, (0, 0)))
-                    for i, size in enumerate(sizes)
-                )
-                if view.lines != (*wanted,):
-                    break
-            except Untraceable:
+        shortest = proven
+        while shortest > max(proven - _MOST_LENGTHS, 1):
+            if not self._holds_at(shortest - 1, source, nodes, pad):
                 break
-            least -= 1
-        return least if least > 1 else None
+            shortest -= 1
+        return shortest if shortest > 1 else None
+
+    def _holds_at(self, length: int, source: ir.Value, nodes: list[ir.Node], pad: Pad) -> bool:
+        sizes = [length if size is None else size for size in pad.shape or ()]
+        amounts = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+        try:
+            view = Tracer(self._facts, self._blocks, source, sizes).through(nodes)
+            wanted = [
+                runs.padded(pad.mode, n, *amounts.get(i, (0, 0))) for i, n in enumerate(sizes)
+            ]
+        except Untraceable:
+            return False
+        return [*view.lines] == wanted
 
 
 def _moves_data(node: ir.Node) -> bool:
@@ -171,7 +181,7 @@ def _as_pad(view: View, sizes: Sequence[int], blank: Pad) -> Pad | None:
     changed = [
         i for i, n in enumerate(sizes) if view.lines[i] != runs.padded(Mode.CONSTANT, n, 0, 0)
     ]
-    for mode in Mode if changed else ():
+    for mode in ONNX_MODES if changed else ():
         found = {i: runs.amounts_of(view.lines[i], mode, sizes[i]) for i in changed}
         if None not in found.values():
             axes = (Axis(i, blank.shape[i], *ends) for i, ends in found.items() if ends)

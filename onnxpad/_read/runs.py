@@ -17,6 +17,7 @@ from onnxpad._meaning.pad import FILL, LONGEST, Mode
 MOST_LISTED = 1 << 18
 """No more positions than this are followed one by one."""
 
+_MOST_STRIDED = 256
 _MOST_STEPS = 1 << 20
 _CONSTANT_BITS, _FIRST_BIT, _BITS_APART = 64, 96, 48
 
@@ -110,7 +111,7 @@ class Ruler:
             return ()
         if abs(step) == 1:
             return (Run(first, span, step),)
-        if span > MOST_LISTED:
+        if span > _MOST_STRIDED:
             raise Untraceable
         return listed(first + i * (step // abs(step)) for i in range(0, span, abs(step)))
 

@@ -1,62 +1,73 @@
-"""Finds the padding in a model, and changes nothing."""
+"""Finds every site in a model."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxpad._analysis.symbols import Ranges
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.editor import standing_for
+from onnxpad._edit.names import MARK, site_label
 from onnxpad._files.convert import all_nodes, name_of
 from onnxpad._files.weights import Weights
-from onnxpad._meaning.op import Op, Trait
-from onnxpad._read import pads as sites
-from onnxpad._read.describe import data_nodes, describe, surroundings
-from onnxpad._read.pads import Site, Unreadable
+from onnxpad._read import pads, symmetric, windows
+from onnxpad._read.describe import around, data_inputs, data_nodes, describe
 from onnxpad._read.recognise import recognise
+from onnxpad._read.site import PadSite, Site
 
 
 @dataclass(frozen=True)
 class Survey:
-    """`sites` are in graph order. `others` are nodes that we wrote and cannot read back."""
+    """`sites` are in graph order."""
 
     facts: Facts
     sites: list[Site]
-    unreadable: dict[ir.Node, Unreadable]
-    others: list[list[ir.Node]]
 
 
-def survey(model: ir.Model, weights: Weights) -> Survey:
-    facts = Facts(model, weights)
+def survey(model: ir.Model, weights: Weights, ranges: Ranges | None = None) -> Survey:
+    facts = Facts(model, weights, ranges)
     nodes = list(all_nodes(model))
-    found: dict[ir.Node, Site] = {}
-    unreadable = {}
-    for node in filter(is_pad, nodes):
-        site = sites.read(node, facts)
-        if isinstance(site, Site):
-            found[node] = site
-        else:
-            unreadable[node] = site
-    found.update((site.last, site) for site in recognise(nodes, facts))
+    found = {node: site for node in nodes if (site := _single(node, facts))}
+    longer = recognise(nodes, facts)
+    if any(node.op_type == "Compress" for node in nodes):
+        starts = [site for site in found.values() if isinstance(site, PadSite) and site.is_one_pad]
+        longer += filter(None, (symmetric.starting_at(s, found, facts) for s in starts))
+    for site in longer:
+        for node in site.nodes:
+            found.pop(node, None)
+        found[site.last] = site
     taken = {node for site in found.values() for node in site.nodes}
+    found.update((site.last, site) for site in _our_other_nodes(nodes, taken))
+    return Survey(facts, [_described(found[node], facts) for node in nodes if node in found])
+
+
+def _single(node: ir.Node, facts: Facts) -> Site | None:
+    if is_pad(node):
+        return pads.read(node, facts)[0]
+    if node.op_type == "CenterCropPad" and not node.domain:
+        return pads.read_centred(node, facts)
+    return windows.read(node, facts) if windows.is_window(node) else None
+
+
+def _our_other_nodes(nodes: Sequence[ir.Node], taken: set[ir.Node]) -> Iterator[Site]:
     groups = defaultdict(list)
     for node in nodes:
-        if node.inputs and node.outputs and (pad := standing_for(name_of(node))):
-            groups[node.graph, pad].append(node)
-    others = [
-        [n for n in data_nodes(group, group[-1].outputs[0]) if n not in taken and not is_pad(n)]
-        for group in groups.values()
-    ]
-    ordered = [found[node] for node in nodes if node in found]
-    return Survey(facts, ordered, unreadable, [group for group in others if group])
+        if MARK in name_of(node) and node.inputs and node.inputs[0] and node.outputs:
+            groups[node.graph, site_label(node)].append(node)
+    for group in groups.values():
+        if rest := [n for n in data_nodes(group, group[-1].outputs[0]) if n not in taken]:
+            made = {node.outputs[0] for node in group}
+            outside = [v for node in rest for v in data_inputs(node) if v not in made]
+            computed = [v for v in outside if not v.is_initializer()]
+            yield Site(nodes=tuple(rest), source=(computed or data_inputs(rest[0]))[0])
 
 
-def ops_of(site: Site, facts: Facts) -> tuple[Op, ...]:
-    """The site as it is written now."""
-    return tuple(describe(node, facts) for node in data_nodes(site.nodes, site.output))
-
-
-def around(site: Site, facts: Facts) -> frozenset[Trait]:
-    return surroundings(site.source, site.output, site.pad, facts)
+def _described(site: Site, facts: Facts) -> Site:
+    beyond = around(site, facts)
+    moving = data_nodes(site.nodes, site.output) if isinstance(site, PadSite) else site.nodes
+    ops = tuple(describe(node, facts, beyond, site.output) for node in moving)
+    sizes = facts[site.source].dims
+    return replace(site, label=site_label(site.last), sizes=sizes, around=beyond, ops=ops)

@@ -1,4 +1,9 @@
-"""Follows a tensor through ops that only move elements, to learn which one each output reads."""
+"""Follows a tensor through ops that only move elements, to learn which one each output reads.
+
+x                        reads 0 1 2 3 4
+a = Slice(x, -2, END)    reads 3 4
+y = Concat(a, x)         reads 3 4 0 1 2 3 4, which is what wrapping by (2, 0) reads
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis import folding
-from onnxpad._analysis.symbols import ARITHMETIC, Integer
+from onnxpad._analysis.symbols import ARITHMETIC, Integer, Symbol, difference
 from onnxpad._analysis.values import Facts
 from onnxpad._meaning.pad import FILL, Array
 from onnxpad._read import runs
@@ -61,7 +66,7 @@ class Tracer:
             for node in nodes:
                 given = self._facts.attributes(node)
                 self._record(node.outputs[0], MOVES[node.op_type](self, node, given))
-        except (folding.Unfoldable, LookupError, TypeError, ValueError, RecursionError):
+        except (*folding.CANNOT_FOLD, RecursionError):
             raise Untraceable from None  # a malformed node is for the checker to name
         return self._views[nodes[-1].outputs[0]]
 
@@ -77,15 +82,22 @@ class Tracer:
         if isinstance(value, int):
             return value
         if value not in self._lengths:
-            a, b = map(self._number, value.operands)
-            if value.op == "Mod" and not is_plain(b) and is_plain(a // b):
-                self.ruler.clamp(a % b, 0, b - 1)
-            elif value.op in ("Max", "Min"):
-                self.ruler.at_most(a, b)
-            elif value.op not in ("Add", "Sub") and not (is_plain(a) and is_plain(b)):
-                raise Untraceable
-            self._lengths[value] = ARITHMETIC[value.op](a, b)
+            self._lengths[value] = self._shifted(value)
         return self._lengths[value]
+
+    def _shifted(self, value: Symbol) -> int:
+        """A number that is not itself the length of a tensor on the way."""
+        for known, length in self._lengths.items():
+            if (gap := difference(value, known)) is not None:
+                return length + gap
+        a, b = map(self._number, value.operands)
+        if value.op == "Mod" and not is_plain(b) and is_plain(a // b):
+            self.ruler.clamp(a % b, 0, b - 1)
+        elif value.op in ("Max", "Min"):
+            self.ruler.at_most(a, b)
+        elif value.op not in ("Add", "Sub") and not (is_plain(a) and is_plain(b)):
+            raise Untraceable
+        return int(ARITHMETIC[value.op](a, b))
 
     def _operand(self, value: ir.Value | None) -> Array | None:
         """The integers that say how to move the data."""

@@ -1,1 +1,1 @@
-"""The only importer of onnxruntime and of the other runtimes."""
+"""The only importer of any runtime. Models run in a child process, since several can crash."""

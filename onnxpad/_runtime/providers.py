@@ -13,7 +13,10 @@ PROVIDERS = {
     "ort-cpu": "CPUExecutionProvider",
     "ort-cuda": "CUDAExecutionProvider",
     "ort-webgpu": "WebGpuExecutionProvider",
+    "ort-qnn": "QNNExecutionProvider",
 }
+# The NPU that Qualcomm's library simulates where there is none.
+_SIMULATED_NPU = {"soc_model": "69", "htp_arch": "79"}
 _EXTRAS = {"ort-cpu": "cpu", "ort-cuda": "cuda", "ort-webgpu": "webgpu"}
 _PACKAGES = {
     "ort-cpu": "onnxruntime",
@@ -23,10 +26,8 @@ _PACKAGES = {
 
 
 def require_provider(target: str) -> None:
-    if target not in PROVIDERS:
-        raise OnnxPadError(
-            f"onnxpad opens sessions on {', '.join(PROVIDERS)}, and not on {target}."
-        )
+    if target not in _EXTRAS:
+        raise OnnxPadError(f"onnxpad opens sessions on {', '.join(_EXTRAS)}, and not on {target}.")
 
 
 def onnxruntime(target: str) -> Any:
@@ -49,6 +50,11 @@ def open_session(model: str | bytes, target: str, options: Any) -> Any:
     if target == "ort-webgpu" and (device := _webgpu_device(ort)) is not None:
         if not options.has_providers():
             options.add_provider_for_devices([device], {})
+        chosen = {}
+    elif target == "ort-qnn":
+        plugin = importlib.import_module("onnxruntime_qnn")
+        settings = {"backend_path": plugin.get_qnn_htp_path(), **_SIMULATED_NPU}
+        options.add_provider_for_devices(_devices(ort, plugin)[:1], settings)
         chosen = {}
     elif provider not in ort.get_available_providers():
         raise _missing(target, f"This onnxruntime has no {provider}")
@@ -75,27 +81,31 @@ def _webgpu_device(ort: Any) -> Any:
         plugin = importlib.import_module("onnxruntime_ep_webgpu")
     except ImportError:
         return None
-
-    def devices() -> list[Any]:
-        return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
-
-    try:
-        if not devices():
-            ort.register_execution_provider_library("webgpu", plugin.get_library_path())
-    except Exception as error:
-        if "already registered" not in str(error):
-            raise _missing(
-                "ort-webgpu", f"The WebGPU plugin did not load: {brief(error)}"
-            ) from None
-    if not devices():
+    if not (devices := _devices(ort, plugin)):
         raise OnnxPadError(
             f"WebGPU found no GPU. To run on a software adapter such as lavapipe, set "
             f"{SOFTWARE_ADAPTER}=1 before onnxpad starts."
         )
-    return devices()[0]
+    return devices[0]
+
+
+def _devices(ort: Any, plugin: Any) -> list[Any]:
+    """Registers the plugin if need be."""
+    name = plugin.get_ep_name()
+    try:
+        if all(device.ep_name != name for device in ort.get_ep_devices()):
+            ort.register_execution_provider_library(name, plugin.get_library_path())
+    except Exception as error:
+        if "already registered" not in str(error):
+            raise OnnxPadError(
+                f"The plugin {plugin.__name__} did not load: {brief(error)}"
+            ) from None
+    return [device for device in ort.get_ep_devices() if device.ep_name == name]
 
 
 def _missing(target: str, cause: str) -> OnnxPadError:
+    if target not in _EXTRAS:
+        return OnnxPadError(f"{cause}.")
     return OnnxPadError(
         f"{cause}. For {target}, install {_PACKAGES[target]} (onnxpad's `{_EXTRAS[target]}` extra)."
     )

@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxpad._report import OnnxPadError, brief
+import numpy as np
+import onnx
+
+from onnxpad._report import OnnxPadError
+from onnxpad._runtime import process
 from onnxpad._runtime.backends import BACKENDS
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.job import Answer, Job, most_seconds
 
-MOST_SECONDS = 300
-
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from onnxpad._runtime.worker import serve; serve(sys.argv[2])"
-)
+# onnxpad is loaded by its path, so that another environment sees none of our other packages.
+_START = """
+import importlib.util, json, sys
+first, home, target, scratch = json.loads(sys.argv[1])
+sys.path[:0] = first
+spec = importlib.util.spec_from_file_location(
+    "onnxpad", home[0] + "/__init__.py", submodule_search_locations=home)
+sys.modules["onnxpad"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["onnxpad"])
+importlib.import_module("onnxpad._runtime.serve").serve(target, scratch)
+"""
+_FIRST_MODEL = """<ir_version: 7, opset_import: ["" : 13]>
+first (float[1,1,2,2] x) => (float[1,1,2,2] y) { y = Relu (x) }"""
 
 
 class NotInstalled(OnnxPadError):
@@ -31,78 +44,118 @@ class NotInstalled(OnnxPadError):
 
 
 class Worker(contextlib.AbstractContextManager["Worker"]):
-    """`environment` is added to the child's; its PYTHONPATH can select another release."""
+    """The child starts at once, and is first waited for by `version` or `run`.
 
-    def __init__(self, target: str, environment: Mapping[str, str] | None = None) -> None:
+    `environment` is added to the child's; its PYTHONPATH can select another release. `python` is
+    the interpreter of another environment.
+    """
+
+    def __init__(
+        self, target: str, environment: Mapping[str, str] | None = None, python: str | None = None
+    ) -> None:
         self.target = target
-        self._environment = dict(environment or {})
+        self._environment, self._python = dict(environment or {}), python
         self._process: subprocess.Popen[bytes] | None = None
+        self._seconds = most_seconds()
         if target not in BACKENDS:
             raise NotInstalled(f"onnxpad cannot run {target}")
         module = BACKENDS[target][0]
-        if "PYTHONPATH" not in self._environment and not _is_importable(module):
+        if not python and "PYTHONPATH" not in self._environment and not _is_importable(module):
             raise NotInstalled(f"{module} is not installed")
-        self.version = self._start()
+        self._spawn()
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Raises NotInstalled."""
+        return self._greet()
+
+    def started(self) -> Worker:
+        """Waits for it. Raises NotInstalled."""
+        if not self._greeted:
+            self._greet()
+        return self
 
     def run(self, job: Job) -> Answer:
         """A crash counts only in a fresh process: an earlier job may have damaged the memory."""
-        was_used = self._used
+        was_used = self._used and self._process is not None
         answer = self._ask(job)
-        if answer.crashed and was_used and "no answer" not in str(answer.failure):
+        if answer.crashed and was_used and not self._timed_out:
             answer = self._ask(job)
         return answer
 
     def close(self) -> None:
+        """The next job starts a new process."""
         if self._process is not None:
-            process, self._process = self._process, None
-            process.kill()
-            with contextlib.suppress(OSError), process:
+            child, self._process = self._process, None
+            process.kill(child)
+            with contextlib.suppress(OSError), child:
                 pass
+            self._scratch.cleanup()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self) -> str:
-        first = self._environment.get("PYTHONPATH", "").split(os.pathsep)
+    def _spawn(self) -> None:
         # An explicit path keeps the working folder, which may hold a stranger's files, out of it.
-        path = [*filter(None, (*first, *sys.path)), str(Path(__file__).parents[2])]
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", "-c", _START, json.dumps(path), self.target],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, **self._environment},
-        )
-        self._used = False
-        greeting = self._exchange(None)
-        if isinstance(greeting, Answer):
+        first = self._environment.get("PYTHONPATH", "").split(os.pathsep)
+        path = [os.path.abspath(p) for p in (*first, *([] if self._python else sys.path)) if p]
+        home = [str(Path(__file__).parents[1]), *sys.modules["onnxpad"].__path__]
+        self._used = self._greeted = False
+        try:
+            self._scratch = tempfile.TemporaryDirectory("", "onnxpad-", ignore_cleanup_errors=True)
+            settings = json.dumps([path, home, self.target, self._scratch.name])
+            self._process = process.start(
+                [self._python or sys.executable, "-I", "-c", _START, settings],
+                {"TMPDIR": self._scratch.name, **self._environment},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        except OSError as error:
+            raise NotInstalled(f"its process does not start: {error.strerror}") from None
+
+    def _greet(self) -> str:
+        """Waits until the runtime has loaded, and has run a model with no padding in it."""
+        if self._process is None:
+            self._spawn()
+        greeting = answer = self._exchange(None)
+        if isinstance(greeting, str):
+            model = onnx.parser.parse_model(_FIRST_MODEL).SerializeToString()
+            answer = self._exchange(Job(model, {"x": np.ones((1, 1, 2, 2), np.float32)}))
+        if answer.failure:
             self.close()
-            raise NotInstalled(str(greeting.failure).rstrip("."))
+            raise NotInstalled(answer.failure.rstrip("."))
+        self._greeted, self.version = True, greeting
         return str(greeting)
 
     def _ask(self, job: Job) -> Answer:
-        if self._process is None:
-            self._start()
+        if self._process is None or not self._greeted:
+            self._greet()
         self._used = True
         answer: Answer = self._exchange(job)
         return answer
 
     def _exchange(self, job: Job | None) -> Any:
-        process = self._process
-        assert process is not None and process.stdin and process.stdout
-        timer = threading.Timer(MOST_SECONDS, process.kill)
+        child = self._process
+        assert child is not None and child.stdin and child.stdout
+
+        def give_up() -> None:
+            self._timed_out = True
+            process.kill(child)
+
+        self._timed_out = False
+        timer = threading.Timer(self._seconds, give_up)
         timer.daemon = True
         timer.start()
         try:
             if job is not None:
-                pickle.dump(job, process.stdin)
-                process.stdin.flush()
-            return pickle.load(process.stdout)
+                pickle.dump(job, child.stdin)
+                child.stdin.flush()
+            return pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            status = process.wait()
-            timed_out = timer.finished.is_set()
+            status = f"exit status {child.wait()}"
             self.close()
-            cause = f"no answer in {MOST_SECONDS} s" if timed_out else f"exit status {status}"
+            cause = f"no answer in {self._seconds} s" if self._timed_out else status
             return Answer(failure=f"the runtime crashed ({cause})", crashed=True)
         finally:
             timer.cancel()
@@ -113,26 +166,3 @@ def _is_importable(module: str) -> bool:
         return importlib.util.find_spec(module) is not None
     except (ImportError, ValueError):
         return False
-
-
-def serve(target: str) -> None:
-    """The child's side. Runtimes print to standard output, so answers take a copy of it."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-
-    def send(message: object) -> None:
-        answers.write(pickle.dumps(message))
-        answers.flush()
-
-    try:
-        backend = BACKENDS[target][1]()
-    except Exception as error:
-        send(Answer(failure=brief(error)))
-        return
-    send(backend.version)
-    with contextlib.suppress(EOFError):
-        while job := pickle.load(sys.stdin.buffer):
-            try:
-                send(backend.run(job))
-            except Exception as error:  # whatever a runtime raises is a refusal
-                send(Answer(failure=brief(error, 400)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,9 @@ from packaging.version import InvalidVersion, Version
 from onnxpad._meaning.op import CUSTOM_PAD, Op, Trait
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._targets import (
+    litert,
+    mnn,
+    ncnn,
     opencv,
     openvino,
     ort_coreml,
@@ -32,16 +36,25 @@ from onnxpad._targets.limit import Applies, Effect, Limit, Runtime
 _MODULES = (
     *(ort_cpu, ort_cuda, ort_webgpu, ort_web, openvino, tract, opencv),
     *(tensorrt, ort_coreml, ort_directml, ort_qnn, ort_nnapi, portable),
+    *(ncnn, mnn, litert),
 )
 RUNTIMES: dict[str, Runtime] = {module.RUNTIME.name: module.RUNTIME for module in _MODULES}
-DEFAULT = ort_cpu.RUNTIME.name
+RUNNER = Runtime("runner", "the user's runner", "measured", ())
+"""A runtime of which nothing is known but what its trials show."""
+
+
+class _Unspoken(str):
+    """Tells a default apart from the same name given by the caller."""
+
+
+DEFAULT = _Unspoken(ort_cpu.RUNTIME.name)
 
 
 @dataclass(frozen=True)
 class Target:
     """A runtime from release `version` on, or, if `only`, at that release alone."""
 
-    name: str
+    runtime: Runtime
     version: str | None = None
     only: bool = False
 
@@ -49,10 +62,15 @@ class Target:
         return f"{self.name}@{self.version}" if self.version else self.name
 
     @property
-    def runtime(self) -> Runtime:
-        return RUNTIMES[self.name]
+    def name(self) -> str:
+        return self.runtime.name
 
-    @property
+    def installed(self, version: str) -> Target:
+        """The one release that a machine says it runs. With none, it is taken to be this one."""
+        release = re.match(r"\d+(\.\d+)*", version)
+        return Target(self.runtime, release[0], only=True) if release else self
+
+    @functools.cached_property
     def release(self) -> Version:
         return Version(self.version or self.runtime.newest or "0")
 
@@ -64,12 +82,17 @@ class Target:
 
 @dataclass(frozen=True)
 class Objection:
-    """A limit that an op meets. If not `certain`, it does so only on some inputs."""
+    """Why an op does not suit a target: a row of the table, or a failed trial.
+
+    If not `certain`, it holds only on some inputs. A trial may know from what length of the
+    model's inputs it no longer does.
+    """
 
     target: Target
     limit: Limit
     op: Op
     certain: bool
+    least_input: int | None = None
 
     @property
     def only_refuses_some(self) -> bool:
@@ -85,11 +108,13 @@ class Objection:
 @functools.lru_cache(maxsize=65536)
 def objections(op: Op, target: Target) -> tuple[Objection, ...]:
     def among(limits: Iterable[Limit]) -> list[Objection]:
-        answers = ((limit, limit.when(op)) for limit in limits if target.suffers(limit))
-        return [Objection(target, limit, op, a is Applies.YES) for limit, a in answers if a]
+        met = ((limit, applies) for limit in limits if (applies := limit.when(op)))
+        suffered = ((limit, applies) for limit, applies in met if target.suffers(limit))
+        return [Objection(target, limit, op, a is Applies.YES) for limit, a in suffered]
 
     if op.type == CUSTOM_PAD:
-        return () if target.runtime.loads_custom_op else tuple(among([standard.NO_CUSTOM_OP]))
+        loads = target.runtime.loads_custom_op
+        return tuple(among(standard.CUSTOM_OP if loads else [standard.NO_CUSTOM_OP]))
     found = among((*standard.LIMITS, *target.runtime.limits))
     # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
     if Trait.CONSTANT_DATA in op.traits or any(
@@ -97,6 +122,11 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
     ):
         found += among(target.runtime.fallback)
     return tuple(found)
+
+
+def objections_to(ops: Iterable[Op], targets: Iterable[Target]) -> list[Objection]:
+    distinct = dict.fromkeys(ops)
+    return [found for target in targets for op in distinct for found in objections(op, target)]
 
 
 def parse(given: str | Iterable[str]) -> tuple[Target, ...]:
@@ -116,7 +146,7 @@ def _parse_one(text: str) -> Target:
         )
     oldest = RUNTIMES[name].oldest
     if not at:
-        return Target(name)
+        return Target(RUNTIMES[name])
     if oldest is None:
         raise OnnxPadError(f"The target {name} has no versions.")
     try:
@@ -127,4 +157,4 @@ def _parse_one(text: str) -> Target:
         ) from None
     if release.release < Version(oldest).release[: len(release.release)]:
         raise OnnxPadError(f"The table knows {name} from {oldest} on, and not {release}.")
-    return Target(name, str(release))
+    return Target(RUNTIMES[name], str(release))

@@ -64,14 +64,14 @@ def pads_before_last(count: int) -> When:
 def _exceeds(axis: Axis, amounts: tuple[Amount, ...], slack: int) -> Applies:
     """Whether an amount can be more than the cropped length, less `slack`."""
     cropped = sum(min(low(amount), 0) for amount in axis.amounts) if axis.may_mix else 0
-    shortest = max((1 if axis.size is None else axis.size) + cropped, 1)
+    shortest = max(axis.shortest + cropped, 1)
     possible = max(map(high, amounts)) > shortest - slack
     return _graded(possible=possible, certain=axis.output_size is not None)
 
 
 def _cropped_away(axis: Axis) -> Applies:
     """Whether the crop at one end can leave nothing, as the other grows."""
-    shortest = (1 if axis.size is None else axis.size) + min(map(low, axis.amounts))
+    shortest = axis.shortest + min(map(low, axis.amounts))
     possible = axis.may_mix and shortest < 1
     return _graded(possible=possible, certain=axis.output_size is not None)
 
@@ -104,9 +104,10 @@ def _fill_changes_as(via: str) -> When:
 
 PAD = op_is("Pad")
 MOVES_DATA = op_is("Pad", "Slice", "Concat", "Gather", "Expand", "Tile", "Cast")
+RARE_OP = op_is("Compress", "CenterCropPad")
 BACKWARD_SLICE = has(Trait.WHOLE_FLIP, Trait.PARTIAL_FLIP)
 SCALAR = When(lambda op: op.shape == ())
-EMPTY = When(lambda op: op.shape is not None and 0 in op.shape)
+EMPTY = When(lambda op: op.shape is not None and 0 in op.shape) | has(Trait.MUST_TAKE_EMPTY)
 DYNAMIC_SHAPE = When(lambda op: op.shape is None or None in op.shape)
 
 SLICES_NOTHING = When(lambda op: Applies(Trait.MAY_CUT_NOTHING in op.traits))

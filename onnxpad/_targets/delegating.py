@@ -9,12 +9,14 @@ from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime, When
 
 SLICE, SLICE_OR_CONCAT = c.op_is("Slice"), c.op_is("Slice", "Concat")
-OTHER_OPS = c.MOVES_DATA & ~c.PAD & ~SLICE_OR_CONCAT
+OTHER_OPS = (c.MOVES_DATA & ~c.PAD & ~SLICE_OR_CONCAT) | c.RARE_OP
 
 
-def declined(source: Read, when: When, cause: str, fixed_in: str | None = None) -> Limit:
+def declined(
+    source: Read, when: When, cause: str, fixed_in: str | None = None, setting: str = ""
+) -> Limit:
     effect = Effect.LEAVES_ACCELERATOR
-    return Limit("leaves-accelerator", when, effect, cause, source, fixed_in=fixed_in)
+    return Limit("leaves-accelerator", when, effect, cause, source, None, fixed_in, setting)
 
 
 def provider(name: str, title: str, limits: Iterable[Limit], newest: str) -> Runtime:

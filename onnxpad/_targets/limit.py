@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum, StrEnum
+from enum import Enum, IntEnum
 from typing import Literal
+
+import numpy as np
+import onnx
 
 from onnxpad._meaning.op import Op
 
@@ -36,7 +39,7 @@ class When:
         return When(lambda op: Applies(2 - self(op)))
 
 
-class Effect(StrEnum):
+class Effect(Enum):
     WRONG_VALUES = "wrong values"
     CRASH = "crash"
     REFUSED = "refused"
@@ -54,6 +57,19 @@ class Measured:
     case: str
     length: int
 
+    def model(self) -> onnx.ModelProto:
+        """An input named `w` stands for a weight, and is given values."""
+        model = onnx.parser.parse_model(self.case)
+        for index, node in enumerate(model.graph.node):
+            node.name = f"node{index}"
+        for value in [value for value in model.graph.input if value.name == "w"]:
+            shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            weight = np.random.default_rng(0).integers(1, 5, shape).astype(dtype)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+            model.graph.input.remove(value)
+        return model
+
 
 @dataclass(frozen=True)
 class Read:
@@ -62,9 +78,12 @@ class Read:
     where: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Limit:
-    """One thing that a runtime gets wrong, in releases from `since` and before `fixed_in`."""
+    """One thing that a runtime gets wrong, in releases from `since` and before `fixed_in`.
+
+    It may hold under one `setting` alone. A form that suits some settings beats one that suits none.
+    """
 
     code: str
     when: When
@@ -73,11 +92,20 @@ class Limit:
     evidence: Measured | Read | None
     since: str | None = None
     fixed_in: str | None = None
+    setting: str = ""
 
 
-@dataclass(frozen=True)
+def seen(code: str, effect: Effect, cause: str) -> Limit:
+    """What a failed trial shows. It is of that trial alone, and so has no condition to meet."""
+    return Limit(code, When(lambda _: False), effect, cause, Measured("", 0))
+
+
+@dataclass(frozen=True, eq=False)
 class Runtime:
-    """`fallback` holds the limits of the kernels that run an op once it leaves the accelerator."""
+    """`fallback` holds the limits of the kernels that run an op once it leaves the accelerator.
+
+    One that is `static` takes only models whose every size is fixed.
+    """
 
     name: str
     title: str
@@ -87,6 +115,10 @@ class Runtime:
     newest: str | None = None
     fallback: tuple[Limit, ...] = ()
     loads_custom_op: bool = False
+    static: bool = False
+
+
+IMAGE, VOLUME = "float[1,2,3,4]", "float[1,2,3,4,4]"
 
 
 def case(graph: str, opset: int = 19, length: int = 5) -> Measured:
@@ -103,6 +135,13 @@ def pad_case(mode: str, tensor: str, amounts: str, opset: int = 19, fill: str = 
     return case(f"({tensor} x) => ({output} y) <{constants}> {{ {node} }}", opset)
 
 
+def axes_case() -> Measured:
+    constants = "int64[2] p = {1,1}, int64[1] a = {3}"
+    return case(
+        f'({IMAGE} x) => (float[?,?,?,?] y) <{constants}> {{ y = Pad <mode = "constant"> (x, p, "", a) }}'
+    )
+
+
 def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
     arguments = {"b": start, "e": stop, "a": 0, "s": step}
     constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in arguments.items())
@@ -111,6 +150,9 @@ def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
 
 RUN_TIME_FILL_CASE = case(
     "(int32[4] x, int32 c) => (int32[?] y) <int64[2] p = {1,1}> { y = Pad (x, p, c) }"
+)
+CENTRE_CASE = case(
+    "(float[1,2,3,4] x) => (float[?,?,?,?] y) <int64[4] s = {1,2,5,4}> { y = CenterCropPad (x, s) }"
 )
 EMPTY_FLIP_CASE = case(
     "(float[n] x) => (float[?] y)"

@@ -1,26 +1,44 @@
 """OpenCV's dnn module. Version 5 has a new engine, with other limits than version 4."""
 
+from dataclasses import replace
+
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import Span
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
+    CENTRE_CASE,
     EMPTY_FLIP_CASE,
+    IMAGE,
     Effect,
     Limit,
     Measured,
     Runtime,
     When,
+    axes_case,
     case,
     pad_case,
     slice_case,
 )
 
-_IMAGE = "float[1,2,3,4]"
-
 
 def _version_4(code: str, when: When, cause: str, evidence: Measured) -> Limit:
     return Limit(code, when, Effect.REFUSED, f"OpenCV 4 {cause}.", evidence, fixed_in="5")
 
+
+def _wrong_in_4(code: str, when: When, cause: str, evidence: Measured) -> Limit:
+    return replace(_version_4(code, when, cause, evidence), effect=Effect.WRONG_VALUES)
+
+
+def _ends_otherwise(span: Span, n: int) -> bool:
+    """Version 4 drops a last window by the end's padding, if any, and not by the beginning's."""
+    length = w.ceil_length(span, n)
+    is_dropped = bool(span.end) and (length - 1) * span.stride >= n + span.end
+    return span.ceil and not span.same and length - is_dropped != span.length(n)
+
+
+_BY_TORCH = c.has(Trait.MADE_BY_TORCH)
 
 _LIMITS = (
     Limit(
@@ -36,7 +54,7 @@ _LIMITS = (
         c.mode_is(Mode.WRAP) & c.MIXED,
         Effect.WRONG_VALUES,
         "OpenCV 5 wraps around the whole axis when the other end is cropped.",
-        pad_case("wrap", _IMAGE, "0,0,0,-1,0,0,0,2"),
+        pad_case("wrap", IMAGE, "0,0,0,-1,0,0,0,2"),
         since="5",
     ),
     Limit(
@@ -69,7 +87,7 @@ _LIMITS = (
         "unsupported-mode",
         c.mode_is(Mode.WRAP),
         "has no wrap mode",
-        pad_case("wrap", _IMAGE, "0,0,0,1,0,0,0,2"),
+        pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2"),
     ),
     _version_4(
         "unsupported-rank",
@@ -82,22 +100,19 @@ _LIMITS = (
         "oversize-reflect",
         c.OVERSIZE_REFLECT | c.OVERSIZE_EDGE,
         "does not reflect, or repeat an edge, by more than the axis's length",
-        pad_case("edge", _IMAGE, "0,0,0,0,0,0,0,5"),
+        pad_case("edge", IMAGE, "0,0,0,0,0,0,0,5"),
     ),
     _version_4(
         "negative-amounts",
         c.NEGATIVE,
         "refuses negative amounts",
-        pad_case("constant", _IMAGE, "0,0,0,-1,0,0,0,0"),
+        pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,0"),
     ),
     _version_4(
         "axes-mishandled",
         c.has(Trait.AXES),
         "does not read `axes`",
-        case(
-            f"({_IMAGE} x) => (float[?,?,?,?] y) <int64[2] p = {{1,1}}, int64[1] a = {{3}}>"
-            '{ y = Pad (x, p, "", a) }'
-        ),
+        axes_case(),
     ),
     _version_4(
         "run-time-amounts",
@@ -127,6 +142,88 @@ _LIMITS = (
         "OpenCV 4 misreads an integer fill.",
         pad_case("constant", "int32[1,2,3,4]", "0,0,0,1,0,0,0,1", fill="7"),
         fixed_in="5",
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_SHAPE & w.OUTPUT_PADDING,
+        Effect.WRONG_VALUES,
+        "OpenCV crops the wrong part when ConvTranspose has output_shape and output_padding.",
+        w.case(
+            "ConvTranspose",
+            "4,4",
+            "kernel_shape=[3,3], strides=[2,2], output_padding=[1,1], output_shape=[9,9]",
+        ),
+    ),
+    _version_4(
+        "unsupported-op",
+        c.op_is("Expand", "Tile") & c.DYNAMIC_SHAPE,
+        "cannot expand or tile a tensor of dynamic size",
+        case(
+            "(float[1,2,h,k] x) => (float[?,?,?,?] y) <int64[1] z = {0}, int64[1] one = {1},"
+            " int64[1] a = {2}, int64[4] s = {1,1,1,1}, int64[4] r = {1,1,2,1}>"
+            "{ t = Slice (x, z, one, a) u = Expand (t, s) v = Tile (u, r)"
+            "  y = Concat <axis = 2> (v, x) }"
+        ),
+    ),
+    _version_4("unsupported-op", c.RARE_OP, "has no Compress or CenterCropPad", CENTRE_CASE),
+    _wrong_in_4(
+        "average-divisor",
+        w.AVERAGE & w.PADDED & ((_BY_TORCH & ~w.COUNTS_PADDING) | (~_BY_TORCH & w.COUNTS_PADDING)),
+        "counts padding in an average if the model's producer is pytorch, whatever the node says",
+        w.case("AveragePool", "4,4", "kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1"),
+    ),
+    _wrong_in_4(
+        "same-padding",
+        (w.SAME_LOWER & w.UNEVEN)
+        | (w.SAME & w.SPREAD & w.PADDED)
+        | (w.AVERAGE & w.SAME & w.UNEVEN & w.COUNTS_PADDING),
+        "takes SAME for even padding, with no regard to SAME_LOWER or to dilation",
+        w.case("Conv", "4,4", 'kernel_shape=[2,2], auto_pad="SAME_LOWER"'),
+    ),
+    _version_4(
+        "same-padding",
+        w.POOL & w.SAME & w.dimensions(1),
+        "refuses SAME on a pool of one dimension",
+        w.case("MaxPool", "4", 'kernel_shape=[3], auto_pad="SAME_UPPER"'),
+    ),
+    _wrong_in_4(
+        "same-padding",
+        w.TRANSPOSED & w.SAME & w.STRIDED,
+        "gives a strided ConvTranspose with SAME a wrong shape",
+        w.case("ConvTranspose", "4,4", 'kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER"'),
+    ),
+    _wrong_in_4(
+        "uneven-pads",
+        (~w.SAME & w.dimensions(1) & ~w.TRANSPOSED & w.UNEVEN)
+        & (w.AVERAGE | w.CEIL_MODE | w.on_any_axis(lambda span, n: span.begin not in span.ends(n))),
+        "pads both ends of one dimension by the beginning's amount",
+        w.case("Conv", "4", "kernel_shape=[2], pads=[1,0]"),
+    ),
+    _version_4(
+        "uneven-pads",
+        w.TRANSPOSED & w.UNEVEN & ~w.SAME & ~w.OUTPUT_SHAPE,
+        "refuses uneven pads on ConvTranspose",
+        w.case("ConvTranspose", "4,4", "kernel_shape=[2,2], pads=[0,0,1,1]"),
+    ),
+    _wrong_in_4(
+        "uneven-pads",
+        w.CONV
+        & w.READS_ONLY_PADDING
+        & (w.GROUPED | w.holds(lambda found: all(s.kernel == 1 for s in found.spans))),
+        "can get a pointwise or grouped convolution wrong if some window reads only padding",
+        w.case("Conv", "4,4", "kernel_shape=[1,1], pads=[0,0,1,1]"),
+    ),
+    _wrong_in_4(
+        "output-shape",
+        w.OUTPUT_SHAPE & (w.PADDED | w.SAME),
+        "ignores ConvTranspose's output_shape",
+        w.OUTPUT_SHAPE_CASE,
+    ),
+    _wrong_in_4(
+        "ceil-mode",
+        (w.VALID & w.OVERHANG) | (~w.VALID & w.on_any_axis(_ends_otherwise)),
+        "keeps or drops the last window of ceil_mode by a rule of its own",
+        w.LAST_WINDOW_CASE,
     ),
 )
 

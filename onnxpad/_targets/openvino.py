@@ -5,6 +5,7 @@ from dataclasses import replace
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import RUN_TIME_FILL_CASE, Effect, Limit, Runtime, case, pad_case
 
 _SIZED_AT_RUN_TIME = c.DYNAMIC_SHAPE | c.RUN_TIME_AMOUNTS
@@ -69,6 +70,52 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "OpenVINO passes the fill through float32.",
         pad_case("constant", "int32[2]", "1,1", fill="16777217"),
+    ),
+    Limit(
+        "ceil-mode",
+        w.MAX_POOL & (w.DROPS_LAST_WINDOW | (w.CEIL_MODE & w.same_falls_short(1))),
+        Effect.WRONG_VALUES,
+        "With ceil_mode, OpenVINO's MaxPool keeps a last window that starts in the padding.",
+        w.LAST_WINDOW_CASE,
+    ),
+    Limit(
+        "ceil-mode",
+        w.POOL & ~w.SAME & w.on_any_axis(lambda span, n: n + span.begin + span.end < span.reach),
+        Effect.REFUSED,
+        "OpenVINO refuses a pool whose only window is the one that ceil_mode adds.",
+        w.case("MaxPool", "2,2", "kernel_shape=[3,3], strides=[2,2], ceil_mode=1"),
+    ),
+    Limit(
+        "average-divisor",
+        w.OVERHANG & ((w.AVERAGE & w.COUNTS_PADDING & w.PADDED) | (w.one_of("LpPool") & ~w.PADDED)),
+        Effect.WRONG_VALUES,
+        "OpenVINO miscounts the overhang that ceil_mode adds to an AveragePool or an LpPool.",
+        w.case(
+            "AveragePool",
+            "6,6",
+            "kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1",
+        ),
+    ),
+    Limit(
+        "same-padding",
+        w.TRANSPOSED & w.SAME & w.PADDED & w.DYNAMIC,
+        Effect.WRONG_VALUES,
+        "On dynamic sizes, OpenVINO's ConvTranspose ignores SAME.",
+        w.case("ConvTranspose", "h,h", 'kernel_shape=[3,3], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_SHAPE & ((w.GROUPED & w.PADDED_AT_BEGINNING) | (~w.GROUPED & w.MORE_AT_END)),
+        Effect.WRONG_VALUES,
+        "OpenVINO crops the wrong end to reach ConvTranspose's output_shape.",
+        w.case("ConvTranspose", "4,4", "kernel_shape=[2,2], output_shape=[4,4], group=4"),
+    ),
+    Limit(
+        "miscompiled-fusion",
+        c.FUSABLE_ZEROS & w.feeds((w.CONV | w.AVERAGE) & w.SAME & w.DYNAMIC),
+        Effect.WRONG_VALUES,
+        "On dynamic sizes, OpenVINO loses a zero Pad before a Conv or AveragePool with SAME.",
+        w.case("Conv", "h", 'kernel_shape=[3], auto_pad="SAME_UPPER"', before="0,0,1,0,0,1"),
     ),
 )
 

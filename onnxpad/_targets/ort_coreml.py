@@ -1,21 +1,43 @@
-"""onnxruntime's CoreML provider with the MLProgram format, from its source. Never run."""
+"""onnxruntime's CoreML provider, from its source. Never run.
+
+Its default format is NeuralNetwork. The other, MLProgram, has other limits.
+"""
 
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.delegating import OTHER_OPS, SLICE, declined, provider
-from onnxpad._targets.limit import Read
+from onnxpad._targets.limit import Read, When
 
 _SOURCE = Read("onnxruntime/core/providers/coreml/builders/impl")
 
+_ON_A_DYNAMIC_AXIS = When(
+    lambda op: op.pad is not None and any(a.size is None for a in op.pad.axes)
+)
+
 _LIMITS = (
-    declined(_SOURCE, c.PAD, "CoreML's MLProgram format takes no Pad.", fixed_in="1.26"),
+    declined(_SOURCE, c.PAD, "CoreML's MLProgram format takes no Pad.", "1.26", "MLProgram"),
     declined(
         _SOURCE,
         c.mode_is(Mode.EDGE, Mode.WRAP)
-        | (c.mode_is(Mode.REFLECT) & c.pads_before_last(2))
-        | (c.OVERSIZE_REFLECT & ~c.DYNAMIC_SHAPE),
-        "CoreML pads with a constant, or reflects the last two axes by less than their length.",
+        | (c.mode_is(Mode.REFLECT) & (c.pads_before_last(2) | _ON_A_DYNAMIC_AXIS))
+        | c.OVERSIZE_REFLECT,
+        "In MLProgram, CoreML pads with a constant, or reflects the last two axes, if their sizes "
+        "are fixed, by less than their length.",
+        setting="MLProgram",
+    ),
+    declined(
+        _SOURCE,
+        c.PAD & (~c.mode_is(Mode.CONSTANT) | c.has(Trait.NO_FILL) | c.pads_before_last(2)),
+        "In NeuralNetwork, CoreML pads only the last two axes, with a constant that is stated.",
+        setting="NeuralNetwork",
+    ),
+    declined(
+        _SOURCE,
+        c.op_is("Concat") & ~c.has(Trait.CHANNEL_AXIS),
+        "In NeuralNetwork, CoreML joins only the channels of a tensor of rank 4.",
+        setting="NeuralNetwork",
     ),
     declined(
         _SOURCE,
@@ -30,10 +52,16 @@ _LIMITS = (
     ),
     declined(
         _SOURCE,
-        SLICE & (c.DYNAMIC_SHAPE | c.has(Trait.COMPUTED)),
-        "CoreML slices only a static shape, by constant bounds.",
+        SLICE & (c.DYNAMIC_SHAPE | c.has(Trait.COMPUTED) | ~c.opset_from(10)),
+        "CoreML slices only a static shape, by constant bounds, from opset 10 on.",
+    ),
+    declined(_SOURCE, w.POOL & w.CEIL_MODE, "CoreML takes no ceil_mode."),
+    declined(
+        _SOURCE,
+        w.TRANSPOSED & (w.SAME | w.OUTPUT_SHAPE | w.OUTPUT_PADDING),
+        "CoreML's ConvTranspose takes no SAME, output_shape or output_padding.",
     ),
     declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on CoreML."),
 )
 
-RUNTIME = provider("ort-coreml", "onnxruntime, CoreML provider (MLProgram)", _LIMITS, "1.26")
+RUNTIME = provider("ort-coreml", "onnxruntime, CoreML provider", _LIMITS, "1.26")

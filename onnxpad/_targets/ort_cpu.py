@@ -1,8 +1,13 @@
 """onnxruntime's CPU provider, and the graph optimiser that runs before every provider."""
 
+import itertools
+from dataclasses import replace
+
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import Window
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import Effect, Limit, Measured, Runtime, case, pad_case
 
 
@@ -14,9 +19,26 @@ def _zeros_then(node: str, inputs: str = "float[1,1,4,4] x") -> Measured:
     )
 
 
+def _reads_the_wrong_end(found: Window) -> bool:
+    """It takes the end of axis i from position 2i + 1 of `pads`."""
+    for sizes in itertools.product(*(span.sizes[:4] for span in found.spans)):
+        pairs = list(zip(found.spans, sizes, strict=True))
+        pads = [span.amounts(n)[side] for side in (0, 1) for span, n in pairs]
+        for i, (span, n) in enumerate(pairs):
+            if min(span.ends(n).start, pads[2 * i + 1]) != min(
+                span.ends(n).start, span.amounts(n)[1]
+            ):
+                return True
+    return False
+
+
+_WRONG_END = w.AVERAGE & w.COUNTS_PADDING & c.opset_from(19) & w.holds(_reads_the_wrong_end)
+_EXPLICIT = ~w.SAME & ~w.VALID
+
 UNEVEN_AVERAGE = Limit(
     "miscompiled-fusion",
-    c.FUSABLE_ZEROS & c.has(Trait.FEEDS_UNEVEN_AVERAGE),
+    c.FUSABLE_ZEROS
+    & w.feeds(w.AVERAGE & _EXPLICIT & (w.CEIL_MODE | (w.PADDED & ~w.COUNTS_PADDING))),
     Effect.WRONG_VALUES,
     "onnxruntime folds a zero Pad into the AveragePool after it, and changes its windows.",
     _zeros_then("AveragePool <kernel_shape = [2,2], strides = [5,5], ceil_mode = 1> (t)"),
@@ -26,7 +48,7 @@ UNEVEN_AVERAGE = Limit(
 OPTIMISER = (
     Limit(
         "miscompiled-fusion",
-        c.FUSABLE_ZEROS & c.has(Trait.FEEDS_MAX_POOL),
+        w.once_fused(w.MAX_POOL),
         Effect.WRONG_VALUES,
         "onnxruntime folds a zero Pad into the MaxPool after it, which then ignores the zeros.",
         _zeros_then("MaxPool <kernel_shape = [2,2]> (t)"),
@@ -34,8 +56,16 @@ OPTIMISER = (
     ),
     UNEVEN_AVERAGE,
     Limit(
+        "miscompiled-fusion",
+        c.FUSABLE_ZEROS & w.feeds(w.AVERAGE & _EXPLICIT & ~w.COUNTS_PADDING),
+        Effect.WRONG_VALUES,
+        "onnxruntime folds a zero Pad into the AveragePool after it, which then does not count it.",
+        _zeros_then("AveragePool <kernel_shape = [3,3]> (t)"),
+        fixed_in="1.21",
+    ),
+    Limit(
         "fusion-fails-to-load",
-        c.FUSABLE_ZEROS & c.has(Trait.COVERS_POOL_KERNEL),
+        w.once_fused((w.MAX_POOL | w.AVERAGE) & w.PAD_AS_LARGE_AS_KERNEL),
         Effect.REFUSED,
         "onnxruntime folds a zero Pad into the pooling after it, then refuses a pad as large as "
         "the kernel.",
@@ -77,6 +107,83 @@ EMPTY_WRAP = Limit(
     pad_case("wrap", "float[0,3]", "0,1,0,1"),
 )
 
+# The providers also share the code that reads a convolution's or a pool's attributes.
+WINDOWS = (
+    Limit(
+        "same-padding",
+        w.CONV & w.SAME & w.DILATED,
+        Effect.REFUSED,
+        "onnxruntime refuses a dilated convolution with SAME padding.",
+        w.case("Conv", "6,6", 'kernel_shape=[2,2], dilations=[2,2], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "same-padding",
+        w.POOL & w.SAME & w.SPREAD,
+        Effect.WRONG_VALUES,
+        "onnxruntime works out a pool's SAME padding as if it had no dilation.",
+        w.case("MaxPool", "6,6", 'kernel_shape=[2,2], dilations=[2,2], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "same-padding",
+        w.POOL & ((w.SAME_UPPER & w.same_falls_short(2)) | w.same_falls_short(3)),
+        Effect.WRONG_VALUES,
+        "onnxruntime shifts a pool's windows when SAME comes to less than no padding.",
+        w.case("AveragePool", "6,6", 'kernel_shape=[1,1], strides=[3,3], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "pad-exceeds-kernel",
+        w.POOL & w.PAD_AS_LARGE_AS_KERNEL,
+        Effect.REFUSED,
+        "onnxruntime refuses a pool whose padding is as large as its kernel, even a dilated one.",
+        w.case("MaxPool", "6,6", "kernel_shape=[2,2], dilations=[2,2], pads=[2,2,2,2]"),
+    ),
+    Limit(
+        "ceil-mode",
+        w.POOL & w.DROPS_LAST_WINDOW,
+        Effect.WRONG_VALUES,
+        "With ceil_mode, onnxruntime keeps a last window that starts in the padding.",
+        w.LAST_WINDOW_CASE,
+        fixed_in="1.21",
+    ),
+)
+
+_CEILED_AVERAGE = "kernel_shape=[2,2], strides=[2,2], ceil_mode=1, count_include_pad=1"
+POOLING = (
+    Limit(
+        "same-padding",
+        (w.MAX_POOL | (w.AVERAGE & ~c.opset_from(19))) & w.same_falls_short(1) & ~w.DILATED,
+        Effect.REFUSED,
+        "onnxruntime refuses a pool when SAME comes to less than no padding.",
+        w.case("MaxPool", "6,6", 'kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_UPPER"'),
+        since="1.25",
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG & ~c.opset_from(19),
+        Effect.WRONG_VALUES,
+        "Below opset 19, onnxruntime's average counts the overhang that ceil_mode adds.",
+        w.case("AveragePool", "5,5", _CEILED_AVERAGE, opset=17),
+        fixed_in="1.30",
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG & c.opset_from(19),
+        Effect.WRONG_VALUES,
+        "onnxruntime's average counts the overhang that ceil_mode adds.",
+        w.case("AveragePool", "5,5", _CEILED_AVERAGE),
+        fixed_in="1.21",
+    ),
+    Limit(
+        "average-divisor",
+        _WRONG_END | w.once_fused(_WRONG_END),
+        Effect.WRONG_VALUES,
+        "onnxruntime's average counts one axis's padding by another's, even after a zero Pad.",
+        w.case("AveragePool", "4,4", "kernel_shape=[2,2], pads=[0,0,1,1], count_include_pad=1"),
+        since="1.21",
+        fixed_in="1.30",
+    ),
+)
+
 KERNELS = (
     Limit(
         "unsupported-type",
@@ -114,6 +221,8 @@ KERNELS = (
         ),
     ),
     EMPTY_WRAP,
+    *WINDOWS,
+    *POOLING,
     Limit(
         "oversize-reflect",
         c.OVERSIZE_REFLECT,
@@ -180,3 +289,4 @@ RUNTIME = Runtime(
     newest="1.32",
     loads_custom_op=True,
 )
+UNOPTIMISED = replace(RUNTIME, limits=KERNELS)

@@ -3,6 +3,7 @@
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 
 _REGISTRY = Read("the kernel registry of the onnxruntime-gpu 1.24.4, 1.25.0 and 1.32.0 wheels")
@@ -73,13 +74,28 @@ _LIMITS = (
         _KERNEL,
         since="1.25",
     ),
+    Limit(
+        "cropped-to-nothing",
+        _ON_GPU & c.CROPPED_TO_NOTHING,
+        Effect.WRONG_VALUES,
+        "CUDA's Pad does not provide for an axis that is cropped to nothing and then padded.",
+        _KERNEL,
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & (w.UNEVEN | w.OVERHANG),
+        Effect.WRONG_VALUES,
+        "CUDA's AveragePool pads each end as it does the beginning.",
+        Read("onnxruntime's pull request 29631, whose kernel is in the 1.32 wheel"),
+        fixed_in="1.32",
+    ),
 )
 
 RUNTIME = Runtime(
     "ort-cuda",
     "onnxruntime, CUDA provider",
     "source",
-    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *_LIMITS),
+    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *_LIMITS),
     oldest="1.20",
     newest="1.32",
     fallback=ort_cpu.KERNELS,

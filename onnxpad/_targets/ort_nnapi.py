@@ -3,7 +3,8 @@
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
-from onnxpad._targets.delegating import OTHER_OPS, declined, provider
+from onnxpad._targets import windows as w
+from onnxpad._targets.delegating import OTHER_OPS, SLICE, declined, provider
 from onnxpad._targets.limit import Effect, Limit, Read
 
 _SOURCE = Read("onnxruntime/core/providers/nnapi/nnapi_builtin/builders/impl")
@@ -28,6 +29,12 @@ _LIMITS = (
         c.MOVES_DATA
         & (c.dtype_outside("float32") | c.rank_above(4) | c.SCALAR | c.EMPTY | c.DYNAMIC_SHAPE),
         "NNAPI takes static float32 tensors of rank 1 to 4 that are not empty.",
+    ),
+    declined(_SOURCE, SLICE & ~c.opset_from(10), "NNAPI slices only from opset 10 on."),
+    declined(
+        _SOURCE,
+        w.POOL & (w.CEIL_MODE | w.COUNTS_PADDING),
+        "NNAPI takes no pool with ceil_mode or count_include_pad.",
     ),
     declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on NNAPI."),
     Limit(

@@ -1,37 +1,147 @@
-"""onnxruntime's QNN provider, from its source. Never run."""
+"""onnxruntime's QNN provider on Qualcomm's NPU, as its own library simulates it, in float16.
+
+Releases are onnxruntime's. The rows were measured with 1.32 and the plugin onnxruntime-qnn 2.7.
+"""
 
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import Window
 from onnxpad._targets import conditions as c
-from onnxpad._targets.delegating import OTHER_OPS, declined, provider
-from onnxpad._targets.limit import Effect, Limit, Read
+from onnxpad._targets import ort_cpu
+from onnxpad._targets import windows as w
+from onnxpad._targets.limit import (
+    IMAGE,
+    VOLUME,
+    Effect,
+    Limit,
+    Measured,
+    Runtime,
+    When,
+    axes_case,
+    case,
+    pad_case,
+)
 
-_SOURCE = Read("onnxruntime/core/providers/qnn/builder/opbuilder")
+
+def _declined(when: When, cause: str, evidence: Measured) -> Limit:
+    return Limit("leaves-accelerator", when, Effect.LEAVES_ACCELERATOR, cause, evidence)
+
+
+def _starts_on_an_odd_column(found: Window) -> bool:
+    last = found.spans[-1]
+    is_even = last.stride == 2 and not last.kernel % 2
+    return is_even and any(last.amounts(n)[0] % 2 for n in last.sizes)
+
 
 _LIMITS = (
-    declined(
-        _SOURCE,
-        c.mode_is(Mode.WRAP) | c.OVERSIZE_REFLECT,
-        "QNN has no wrap mode, and does not reflect by the axis's length or more.",
+    _declined(
+        c.mode_is(Mode.WRAP), "QNN has no wrap mode.", pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2")
     ),
-    declined(
-        _SOURCE,
-        c.NEGATIVE | c.RUN_TIME_AMOUNTS | c.RUN_TIME_FILL | c.has(Trait.AXES, Trait.COMPUTED),
-        "QNN needs constant fills, bounds and amounts, with none negative and no `axes`.",
+    _declined(c.has(Trait.AXES), "QNN takes no `axes`.", axes_case()),
+    _declined(
+        c.mode_is(Mode.EDGE, Mode.REFLECT) & (c.NEGATIVE | c.rank_above(4)),
+        "Only with a constant does QNN crop, or pad at rank 5.",
+        pad_case("reflect", VOLUME, "0,0,0,0,1,0,0,0,0,1"),
     ),
-    declined(
-        _SOURCE,
-        c.MOVES_DATA & (c.rank_above(5) | c.DYNAMIC_SHAPE),
-        "QNN takes static shapes of at most 5 axes.",
+    _declined(
+        c.MOVES_DATA & (c.DYNAMIC_SHAPE | c.rank_above(5)),
+        "QNN takes fixed shapes of at most 5 axes.",
+        pad_case("constant", "float[1,2,n]", "0,0,1,0,0,1"),
     ),
-    declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on QNN."),
+    _declined(
+        c.RUN_TIME_AMOUNTS | c.RUN_TIME_FILL | c.has(Trait.COMPUTED),
+        "QNN needs constant fills, bounds and amounts.",
+        case("(float[4] x, int64[2] p) => (float[?] y) { y = Pad (x, p) }"),
+    ),
+    _declined(
+        c.NONZERO_FILL & c.dtype_in("float16", "bool"),
+        "QNN takes no float16 or bool fill.",
+        case(
+            "(bool[1,4] x) => (bool[?,?] y) <int64[4] p = {0,1,0,1}, bool c = {1}> { y = Pad (x, p, c) }"
+        ),
+    ),
     Limit(
-        "not-portable",
-        c.BACKWARD_SLICE & ~c.DYNAMIC_SHAPE,
-        Effect.NOT_PORTABLE,
-        "The provider passes a backward Slice on, and what QNN makes of it is not known.",
-        _SOURCE,
+        "oversize-reflect",
+        c.OVERSIZE_REFLECT,
+        Effect.REFUSED,
+        "Neither QNN nor the CPU reflects by the axis's length or more.",
+        pad_case("reflect", IMAGE, "0,0,0,6,0,0,0,0"),
+    ),
+    Limit(
+        "unsupported-mode",
+        c.mode_is(Mode.EDGE),
+        Effect.WRONG_VALUES,
+        "QNN can repeat the wrong element for edge.",
+        pad_case("edge", IMAGE, "0,0,2,1,0,0,1,2"),
+    ),
+    Limit(
+        "ceil-mode",
+        w.AVERAGE
+        & w.CEIL_MODE
+        & w.on_any_axis(lambda s, n: (n + sum(s.amounts(n)) - s.reach) % s.stride),
+        Effect.WRONG_VALUES,
+        "QNN's AveragePool is wrong if ceil_mode adds a window, though not on every run.",
+        w.CEILED_AVERAGE_CASE,
+    ),
+    Limit(
+        "ceil-mode",
+        w.MAX_POOL & w.DROPS_LAST_WINDOW,
+        Effect.REFUSED,
+        "QNN refuses a MaxPool whose last window ceil_mode drops.",
+        w.LAST_WINDOW_CASE,
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE
+        & (w.UNEVEN | (w.COUNTS_PADDING & w.PADDED & w.on_any_axis(lambda s, _: s.stride == 1))),
+        Effect.WRONG_VALUES,
+        "QNN miscounts uneven padding in an average, and counted padding at a stride of 1.",
+        w.case("AveragePool", "9", "kernel_shape=[3], pads=[1,1], count_include_pad=1"),
+    ),
+    Limit(
+        "uneven-pads",
+        w.MAX_POOL & w.dimensions(2) & w.holds(_starts_on_an_odd_column),
+        Effect.WRONG_VALUES,
+        "QNN can get an even MaxPool of stride 2 wrong if its rows begin with an odd amount.",
+        w.case("MaxPool", "10,10", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]"),
+    ),
+    Limit(
+        "same-padding",
+        (w.POOL & w.same_falls_short(1)) | w.same_falls_short(2),
+        Effect.WRONG_VALUES,
+        "QNN is wrong, or crashes, when SAME comes to less than no padding.",
+        w.case("MaxPool", "8", 'kernel_shape=[1], strides=[2], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "same-padding",
+        w.CONV & w.SAME & w.DILATED,
+        Effect.REFUSED,
+        "QNN refuses a dilated convolution with SAME padding.",
+        w.case("Conv", "6,6", 'kernel_shape=[2,2], dilations=[2,2], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "pad-exceeds-kernel",
+        w.CONV & w.READS_ONLY_PADDING,
+        Effect.WRONG_VALUES,
+        "QNN can get a convolution wrong if some window reads only padding.",
+        w.case("Conv", "6,7", "kernel_shape=[2,2], pads=[2,2,0,1]"),
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_PADDING | (w.TRANSPOSED & w.dimensions(3) & w.PADDED),
+        Effect.WRONG_VALUES,
+        "QNN can get ConvTranspose's output_padding wrong, and its pads in three dimensions.",
+        w.case("ConvTranspose", "8", "kernel_shape=[4], strides=[2], output_padding=[1], group=4"),
     ),
 )
 
-RUNTIME = provider("ort-qnn", "onnxruntime, QNN provider", _LIMITS, "1.24")
+RUNTIME = Runtime(
+    "ort-qnn",
+    "onnxruntime, QNN provider, in simulation",
+    "measured",
+    (*ort_cpu.OPTIMISER, *_LIMITS),
+    "1.20",
+    "1.32",
+    fallback=ort_cpu.KERNELS,
+    static=True,
+)

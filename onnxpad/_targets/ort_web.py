@@ -1,9 +1,12 @@
 """The default import of onnxruntime-web, whose WebGPU kernels ("JSEP") are in TypeScript."""
 
+from dataclasses import replace
+
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
     Effect,
     Limit,
@@ -16,9 +19,21 @@ from onnxpad._targets.limit import (
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
 _PAD_ON_GPU = c.PAD & c.dtype_in(*_FLOATS) & ~c.opset_from(23)
+_AVERAGE_AT_22 = w.case(
+    "AveragePool",
+    "4,4",
+    "kernel_shape=[2,2], strides=[5,5], ceil_mode=1",
+    22,
+    before="0,0,1,1,0,0,1,1",
+)
+_WINDOW_ON_GPU = c.dtype_in(*_FLOATS) & ~c.opset_from(22)
+_TRANSPOSED = w.TRANSPOSED & _WINDOW_ON_GPU
 
-# That fault needs ceil_mode, which this AveragePool refuses with or without a Pad.
-_OPTIMISER = [limit for limit in ort_cpu.OPTIMISER if limit is not ort_cpu.UNEVEN_AVERAGE]
+# Its case needs ceil_mode, which this AveragePool refuses, with or without a Pad, below opset 22.
+_OPTIMISER = [
+    replace(limit, evidence=_AVERAGE_AT_22) if limit is ort_cpu.UNEVEN_AVERAGE else limit
+    for limit in ort_cpu.OPTIMISER
+]
 
 _LIMITS = (
     Limit(
@@ -89,13 +104,57 @@ _LIMITS = (
         "onnxruntime-web moves only float32, float16, int32 and uint32 on the GPU.",
         slice_case("uint8", 1, 3, 1),
     ),
+    Limit(
+        "ceil-mode",
+        (w.MAX_POOL | w.AVERAGE) & w.CEIL_MODE & _WINDOW_ON_GPU,
+        Effect.REFUSED,
+        "onnxruntime-web refuses every pool with ceil_mode, even where it changes nothing.",
+        w.case("MaxPool", "4,4", "kernel_shape=[2,2], strides=[2,2], ceil_mode=1"),
+    ),
+    Limit(
+        "same-padding",
+        (w.MAX_POOL | w.AVERAGE | w.one_of("Conv")) & w.same_falls_short(1),
+        Effect.WRONG_VALUES,
+        "onnxruntime-web shifts its windows when SAME comes to less than no padding.",
+        w.case("Conv", "6,6", 'kernel_shape=[1,1], strides=[3,3], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "same-padding",
+        w.one_of("Conv") & w.dimensions(3) & w.SAME_LOWER & ~w.GROUPED,
+        Effect.REFUSED,
+        "onnxruntime-web refuses SAME_LOWER in three dimensions.",
+        w.case("Conv", "3,3,3", 'kernel_shape=[2,2,2], auto_pad="SAME_LOWER"'),
+    ),
+    Limit(
+        "uneven-pads",
+        w.one_of("Conv")
+        & w.dimensions(3)
+        & w.holds(lambda found: len({*found.get("pads", ())}) > 1),
+        Effect.REFUSED,
+        "In three dimensions, onnxruntime-web needs all six of a Conv's pads to be equal.",
+        w.case("Conv", "3,3,3", "kernel_shape=[2,2,2], pads=[0,1,0,0,1,0]"),
+    ),
+    Limit(
+        "uneven-pads",
+        _TRANSPOSED & w.amounts(lambda begin, end: begin != (begin + end) // 2),
+        Effect.WRONG_VALUES,
+        "onnxruntime-web's ConvTranspose splits its pads evenly, whatever they are.",
+        w.case("ConvTranspose", "4,4", "kernel_shape=[3,3], pads=[0,0,2,2]"),
+    ),
+    Limit(
+        "output-shape",
+        _TRANSPOSED & (w.OUTPUT_SHAPE | (w.SAME & w.OUTPUT_PADDING)),
+        Effect.WRONG_VALUES,
+        "onnxruntime-web's ConvTranspose is wrong with output_shape, or SAME and output_padding.",
+        w.OUTPUT_SHAPE_CASE,
+    ),
 )
 
 RUNTIME = Runtime(
     "ort-web",
     "onnxruntime-web, default import, on WebGPU",
     "measured",
-    (*_OPTIMISER, *_LIMITS),
+    (*_OPTIMISER, *ort_cpu.WINDOWS, *_LIMITS),
     oldest="1.22",
     newest="1.31",
     fallback=ort_cpu.KERNELS,

@@ -1,17 +1,23 @@
 """onnxruntime's WebGPU provider: the Python plugin, and `onnxruntime-web/webgpu` in a browser."""
 
+from dataclasses import replace
+
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import Effect, Limit, Runtime, case, pad_case, slice_case
 
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
 
+# There, MaxPool runs on the CPU.
+_AT_22 = w.case("MaxPool", "6,6", 'kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_UPPER"', 22)
 _PAD_ON_CPU = c.PAD & (c.dtype_outside(*_WORDS) | c.opset_from(24))
 
 _LIMITS = (
+    replace(ort_cpu.POOLING[0], when=ort_cpu.POOLING[0].when & c.opset_from(22), evidence=_AT_22),
     Limit(
         "leaves-accelerator",
         c.PAD & c.dtype_outside(*_WORDS),
@@ -74,7 +80,7 @@ RUNTIME = Runtime(
     "ort-webgpu",
     "onnxruntime, WebGPU provider",
     "measured",
-    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *_LIMITS),
+    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *_LIMITS),
     oldest="1.24",
     newest="1.32",
     fallback=ort_cpu.KERNELS,

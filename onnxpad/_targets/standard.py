@@ -40,9 +40,20 @@ LIMITS = (
         "illegal-at-opset",
         When(_type_is_illegal)
         | (c.has(Trait.AXES) & ~c.opset_from(18))
+        | c.has(Trait.MISTYPED_FILL)
         | (c.PAD & ((_ATTRIBUTE & c.opset_from(11)) | (~_ATTRIBUTE & ~c.opset_from(11)))),
         Effect.REFUSED,
         "The model's opset does not allow this element type, or this spelling of Pad.",
+        None,
+    ),
+)
+
+CUSTOM_OP = (
+    Limit(
+        "unsupported-op",
+        c.has(Trait.IN_FUNCTION),
+        Effect.REFUSED,
+        "onnxruntime cannot tell the type of what the custom op gives inside a function.",
         None,
     ),
 )

@@ -6,6 +6,10 @@ from onnxpad._targets import conditions as c
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 
 _IMPORTER = Read("onnx-tensorrt: the Pad importer and convertOnnxPadding")
+_OPERATORS = Read("onnx-tensorrt: docs/operators.md of 8.5, 9.2 and 10.15")
+
+# The release, its highest opset, and the next release whose list was read.
+_HIGHEST_OPSETS = (("8", 17, "9.2"), ("9.2", 19, "10.15"), ("10.15", 24, None))
 
 _LIMITS = (
     Limit(
@@ -40,10 +44,44 @@ _LIMITS = (
     ),
     Limit(
         "unsupported-type",
-        c.PAD & c.dtype_in("bool", "uint8"),
+        c.PAD & c.dtype_in("bool", "uint8", "int16", "uint16", "float64"),
         Effect.REFUSED,
-        "TensorRT does not pad bool or uint8.",
-        _IMPORTER,
+        "TensorRT does not pad bool, uint8, 16-bit integers or float64.",
+        _OPERATORS,
+    ),
+    Limit(
+        "unsupported-type",
+        c.op_is("Slice", "Concat", "Gather", "Expand")
+        & c.dtype_in("uint8", "int16", "uint16", "float64"),
+        Effect.REFUSED,
+        "TensorRT does not slice or join uint8, 16-bit integers or float64 either.",
+        _OPERATORS,
+    ),
+    Limit(
+        "unsupported-op",
+        c.op_is("Gather") & c.has(Trait.COMPUTED),
+        Effect.REFUSED,
+        "TensorRT has no Mod, which computed indices need, before version 8.5.",
+        _OPERATORS,
+        fixed_in="8.5",
+    ),
+    Limit(
+        "unsupported-op",
+        c.RARE_OP,
+        Effect.REFUSED,
+        "TensorRT has no Compress or CenterCropPad.",
+        _OPERATORS,
+    ),
+    *(
+        Limit(
+            "not-portable",
+            c.opset_from(highest + 1),
+            Effect.NOT_PORTABLE,
+            f"TensorRT {release} supports no opset above {highest}.",
+            _OPERATORS,
+            fixed_in=following,
+        )
+        for release, highest, following in _HIGHEST_OPSETS
     ),
 )
 

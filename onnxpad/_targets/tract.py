@@ -3,7 +3,9 @@
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
+    CENTRE_CASE,
     EMPTY_FLIP_CASE,
     RUN_TIME_FILL_CASE,
     Effect,
@@ -72,6 +74,47 @@ _LIMITS = (
         Effect.REFUSED,
         "tract does not pad bool.",
         pad_case("constant", "bool[4]", "1,1"),
+    ),
+    Limit(
+        "unsupported-op",
+        c.RARE_OP,
+        Effect.REFUSED,
+        "tract has no Compress or CenterCropPad.",
+        CENTRE_CASE,
+    ),
+    Limit(
+        "ceil-mode",
+        w.VALID & w.OVERHANG,
+        Effect.WRONG_VALUES,
+        "tract ignores ceil_mode under auto_pad VALID.",
+        w.case(
+            "MaxPool", "5,5", 'kernel_shape=[2,2], strides=[2,2], auto_pad="VALID", ceil_mode=1'
+        ),
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_SHAPE & (w.PADDED | w.SAME),
+        Effect.WRONG_VALUES,
+        "tract gets ConvTranspose's output_shape wrong, or aborts.",
+        w.case("ConvTranspose", "4,4", "kernel_shape=[2,2], output_shape=[4,4]"),
+    ),
+    Limit(
+        "same-padding",
+        w.TRANSPOSED & w.SAME & w.OUTPUT_PADDING,
+        Effect.WRONG_VALUES,
+        "tract's ConvTranspose gives a wrong shape when SAME comes with output_padding.",
+        w.case(
+            "ConvTranspose",
+            "4,4",
+            'kernel_shape=[3,3], strides=[2,2], output_padding=[1,1], auto_pad="SAME_UPPER"',
+        ),
+    ),
+    Limit(
+        "same-padding",
+        w.TRANSPOSED & w.SAME & w.on_any_axis(lambda span, _: span.reach <= span.stride),
+        Effect.REFUSED,
+        "tract refuses SAME on a ConvTranspose whose kernel is no larger than its stride.",
+        w.case("ConvTranspose", "4,4", 'kernel_shape=[2,2], strides=[2,2], auto_pad="SAME_UPPER"'),
     ),
 )
 

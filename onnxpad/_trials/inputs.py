@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxpad._analysis.symbols import Ranges
 from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._trials.samples import MOST_ELEMENTS, noise
@@ -41,7 +42,10 @@ class _Input:
 class Inputs:
     """Raises if what the user gave does not fit the model."""
 
-    def __init__(self, model: onnx.ModelProto, given: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, given: Mapping[str, Any] | None, ranges: Ranges | None = None
+    ) -> None:
+        self._ranges = ranges or {}
         defaults = {tensor.name for tensor in model.graph.initializer}
         self._inputs = {v.name: _describe(v, v.name in defaults) for v in model.graph.input}
         if given is not None and not isinstance(given, Mapping):
@@ -61,11 +65,22 @@ class Inputs:
                 isinstance(d, int) and d != n for d, n in zip(spec.dims, value.shape, strict=True)
             )
         ):
-            wanted = printable(", ".join(str(size).replace("\0", "?")[:40] for size in spec.dims))
+            wanted = printable(", ".join(str(size)[:40] for size in spec.dims))
             raise OnnxPadError(
                 f"The input '{printable(name)}' takes shape [{wanted}], not {list(value.shape)}."
             )
+        for dim, size in zip(spec.dims or (), value.shape, strict=False):
+            if size != self._within_range(dim, size):
+                raise OnnxPadError(
+                    f"The input '{printable(name)}' has {printable(dim)} = {size}, which is "
+                    f"outside the range given for it."
+                )
         return value  # type: ignore[no-any-return]
+
+    def _within_range(self, dim: int | str, size: int) -> int:
+        """`size` if it is allowed. Otherwise one that is, and that still grows with it."""
+        low, high = self._ranges.get(str(dim), (0, size))
+        return min(size if size >= low else low + size * (size > 1), high)
 
     def attempts(self, least: int = 1) -> Iterator[list[dict[str, Array]]]:
         """For each size in turn, the ways to spread it over the dynamic axes. None repeats."""
@@ -86,17 +101,19 @@ class Inputs:
             if group:
                 yield group
 
+    def given_sizes(self) -> dict[str, int]:
+        """The lengths that the given inputs have on the dynamic axes."""
+        shapes = ((self._inputs[name].dims or (), x.shape) for name, x in self.given.items())
+        pairs = (pair for dims, shape in shapes for pair in zip(dims, shape, strict=False))
+        return {dim: n for dim, n in pairs if isinstance(dim, str)}
+
     def _most(self, name: str) -> float:
         if name not in self.given:
             return MOST_ELEMENTS
         return MOST_ASKED_FOR if isinstance(self.given[name], Sized) else math.inf
 
     def _shapes(self, size: int, spread: str) -> dict[str, tuple[int, ...]]:
-        sizes: dict[str, int] = {}
-        for name, value in self.given.items():
-            dims = zip(self._inputs[name].dims or (), value.shape, strict=False)
-            sizes.update((dim, n) for dim, n in dims if isinstance(dim, str) and dim[0] != "\0")
-        shapes = {}
+        sizes, shapes = self.given_sizes(), {}
         wanted = [i for i in self._inputs.values() if not i.has_default or i.name in self.given]
         for spec in sorted(wanted, key=lambda spec: -len(spec.dims or ())):
             if spec.name in self.given:
@@ -111,11 +128,10 @@ class Inputs:
                 if not isinstance(dim, str) or dim in sizes:
                     continue
                 if "batch" in dim.lower() or (not last and (axis == 0 or spread == "last")):
-                    sizes[dim] = 1
+                    sizes[dim] = self._within_range(dim, 1)
                 else:
-                    sizes[dim] = size + (
-                        2 * (len(spec.dims) - 1 - axis) if spread == "distinct" else 0
-                    )
+                    more = 2 * (len(spec.dims) - 1 - axis) if spread == "distinct" else 0
+                    sizes[dim] = self._within_range(dim, size + more)
             shapes[spec.name] = tuple(d if isinstance(d, int) else sizes[d] for d in spec.dims)
         return {spec.name: shapes[spec.name] for spec in wanted}
 
@@ -137,6 +153,13 @@ class Inputs:
         return feeds
 
 
+def dynamic_axes(model: onnx.ModelProto) -> list[str]:
+    described = (_describe(value, has_default=False) for value in model.graph.input)
+    return list(
+        dict.fromkeys(d for each in described for d in each.dims or () if isinstance(d, str))
+    )
+
+
 def _describe(value: onnx.ValueInfoProto, has_default: bool) -> _Input:
     tensor = value.type.tensor_type
     known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
@@ -144,7 +167,7 @@ def _describe(value: onnx.ValueInfoProto, has_default: bool) -> _Input:
     dims = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else str(dim.dim_param) or f"\0{value.name}{axis}"
+        else str(dim.dim_param) or f"{value.name}[{axis}]"
         for axis, dim in enumerate(tensor.shape.dim)
     )
     return _Input(value.name, dtype, dims if tensor.HasField("shape") else None, has_default)

@@ -1,4 +1,4 @@
-"""Runs a small model on onnx's reference implementation, with Pad as we define it."""
+"""Runs a small model on onnx's reference implementation, with every border as we define it."""
 
 from __future__ import annotations
 
@@ -10,24 +10,71 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from onnxpad._meaning import pad as _padding
+from onnxpad._meaning import compute, pad, window
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._meaning.pad import Array, Mode
+
+
+def _attributes(node: onnx.NodeProto, bound: Mapping[str, Any]) -> dict[str, Any]:
+    """Only those that the node states. In a function, `bound` has what its caller gave."""
+    stated = {
+        a.name: bound.get(a.name) if a.ref_attr_name else onnx.helper.get_attribute_value(a)
+        for a in node.attribute
+    }
+    return {
+        k: v.decode() if isinstance(v, bytes) else v for k, v in stated.items() if v is not None
+    }
 
 
 class Pad(OpRun):
     op_domain = ""
 
-    def _run(self, x: Array, *operands: Any, **_: Any) -> tuple[Array]:
-        given = {a.name: onnx.helper.get_attribute_value(a) for a in self.onnx_node.attribute}
+    def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array]:
+        given = _attributes(self.onnx_node, bound)
         amounts, fill, axes = (*operands, None, None, None)[:3]
         if amounts is None:
             amounts = given["pads"]
             fill = np.array(given["value"], x.dtype) if "value" in given else None
         axes = range(x.ndim) if axes is None else axes
         ends = np.reshape(amounts, (2, len(axes))).tolist()
-        mode = Mode(given.get("mode", b"constant").decode())
-        return (_padding.apply(x, mode, zip(axes, *ends, strict=True), fill),)
+        mode = Mode(given.get("mode", "constant"))
+        fill = None if fill is None else np.asarray(fill).astype(x.dtype)
+        return (pad.apply(x, mode, zip(axes, *ends, strict=True), fill),)
+
+
+class _Window(OpRun):
+    op_domain = ""
+
+    def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array, ...]:
+        op, given = self.onnx_node.op_type, _attributes(self.onnx_node, bound)
+        w = operands[2 if op == "QLinearConv" else 0] if operands else None
+        found = window.read(op, given, x.dtype, x.shape, None if w is None else w.shape)
+        if w is None:
+            y = compute.pool(found, x)
+            return (y, compute.indices(found, x)) if len(self.onnx_node.output) > 1 else (y,)
+        if op in window.INTEGER_CONVS:
+            return (_integer_conv(found, x, *operands),)
+        convolve = compute.convolve if op == "Conv" else compute.convolve_transposed
+        y = convolve(found, x.astype(np.float64 if x.dtype == np.float64 else np.float32), w)
+        return ((y + _by_channel((*operands, None)[1], y)).astype(x.dtype),)
+
+
+def _by_channel(values: Array | None, like: Array, axis: int = 1) -> Array:
+    spread = np.zeros(()) if values is None else values
+    return np.reshape(spread, [-1] + [1] * (like.ndim - 1 - axis)).astype(like.dtype)
+
+
+def _integer_conv(found: window.Window, x: Array, *operands: Any) -> Array:
+    given = (*operands, *[None] * 8)
+    w, x_zero, w_zero = given[:3] if found.op == "ConvInteger" else (given[2], given[1], given[4])
+    x, w = x.astype(np.float64), w.astype(np.float64)
+    y = compute.convolve(found, x - _by_channel(x_zero, x), w - _by_channel(w_zero, w, 0))
+    if found.op == "ConvInteger":
+        return y.astype(np.int32)
+    x_scale, _, _, w_scale, _, y_scale, y_zero, bias = given[:8]
+    y = np.rint((y + _by_channel(bias, y)) * _by_channel(x_scale * w_scale / y_scale, y)) + y_zero
+    limits = np.iinfo(y_zero.dtype)
+    return np.asarray(y.clip(limits.min, limits.max), y_zero.dtype)
 
 
 class Expand(OpRun):
@@ -48,7 +95,27 @@ class Gather(OpRun):
         return (np.asarray(x.take(indices, axis), x.dtype),)
 
 
-_OPS = [Pad, Expand, Gather, type("Pad", (Pad,), {"op_domain": CUSTOM_DOMAIN})]
+class Slice(OpRun):
+    """onnx's own takes nothing backwards from before the beginning, where ONNX takes one element."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array]:
+        given = _attributes(self.onnx_node, bound)
+        starts, ends, axes, steps = (
+            *operands,
+            *map(given.get, ("starts", "ends", "axes")[len(operands) :]),
+            None,
+        )[:4]
+        for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+            start, step = int(starts[i]), 1 if steps is None else int(steps[i])
+            start = max(start, -x.shape[axis]) if step < 0 else start
+            x = x[(slice(None),) * (axis % x.ndim) + (slice(start, int(ends[i]), step),)]
+        return (x,)
+
+
+_OPS = [Pad, Expand, Gather, Slice, type("Pad", (Pad,), {"op_domain": CUSTOM_DOMAIN})]
+_OPS += (type(name, (_Window,), {}) for name in window.OPERATORS)
 
 
 class Evaluator:
@@ -57,11 +124,5 @@ class Evaluator:
 
     def __call__(self, feeds: Mapping[str, Array]) -> Array:
         """The model's first output."""
-        return np.asarray(self._evaluator.run(None, dict(feeds))[0])  # type: ignore[index]
-
-
-def identical(got: Array, want: Array) -> bool:
-    """Bit for bit."""
-    if want.dtype.kind in "OU":
-        return got.shape == want.shape and got.tolist() == want.tolist()
-    return (got.shape, got.dtype) == (want.shape, want.dtype) and got.tobytes() == want.tobytes()
+        with np.errstate(all="ignore"):
+            return np.asarray(self._evaluator.run(None, dict(feeds))[0])  # type: ignore[index]

@@ -18,13 +18,12 @@ import onnx
 import torch
 
 from onnxpad._api.fix import run_fix
-from onnxpad._forms.choice import Goal
+from onnxpad._api.request import request
 from onnxpad._meaning.pad import Array
 from onnxpad._report import Finding, OnnxPadError, Severity, Verification, brief
 from onnxpad._runtime.job import Answer, Job
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import DEFAULT
-from onnxpad._trials.on_target import installed_as
 from onnxpad.torch import _sizes
 from onnxpad.torch._subject import Subject, as_array
 
@@ -96,7 +95,12 @@ def _runner(
 ) -> Run:
     """The file is for the user's targets, so a copy is first fixed for the runtime at hand."""
     copy = scratch / "compared.onnx"
-    run_fix(path, copy, Goal((installed_as(worker),), any_size=True), "keep", verify=False)
+    run_fix(
+        path,
+        copy,
+        request(f"ort-cpu@{worker.version}", any_size=True, verify=False),
+        lambda _: None,
+    )
 
     def run(leaves: Sequence[Any]) -> Answer:
         feeds = {value.name: as_array(leaves[index]) for index, value in inputs.items()}

@@ -13,11 +13,10 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from onnxpad import _targets
-from onnxpad._api.fix import Targets, parse_opset, run_fix
+from onnxpad._api.fix import run_fix
+from onnxpad._api.request import Targets, parse_opset, request
 from onnxpad._api.result import Result
 from onnxpad._files.save import check_destination
-from onnxpad._forms.choice import Goal
 from onnxpad._report import MissingExtra, OnnxPadError
 from onnxpad.torch._any_rank import any_rank
 from onnxpad.torch._compare import compare
@@ -36,7 +35,7 @@ def export_and_fix(
     opset: int,
     options: dict[str, Any],
 ) -> Result:
-    goal, wanted = Goal(_targets.parse(target)), parse_opset(opset)
+    wanted = parse_opset(opset)
     if not isinstance(wanted, int):
         raise OnnxPadError(f"opset_version must be a number, not '{wanted}'.")
     output = Path(f) if isinstance(f, str | os.PathLike) else None
@@ -50,7 +49,7 @@ def export_and_fix(
     with tempfile.TemporaryDirectory(prefix=".onnxpad-", dir=beside) as folder, any_rank():
         raw = Path(folder, "model.onnx")
         program = _export(subject, raw, wanted, options)
-        result = run_fix(raw, output or raw, goal, wanted, verify=True, compare_models=False)
+        result = run_fix(raw, output or raw, request(target, opset=wanted), lambda _: None)
         verification, found = compare(subject, program, output or raw, Path(folder))
         report = replace(
             result.report,

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from onnxpad._meaning.pad import Mode, why_invalid
+from onnxpad._meaning.pad import ONNX_MODES, Mode, why_invalid
 
 Fill = bool | int | float | complex | None
 Kernel = Callable[..., torch.Tensor]
 
-MODES = {mode.value: mode for mode in Mode} | {"replicate": Mode.EDGE, "circular": Mode.WRAP}
+MODES = {mode.value: mode for mode in ONNX_MODES} | {"replicate": Mode.EDGE, "circular": Mode.WRAP}
 
 _nn: Any = torch._C._nn
 _is_deterministic = torch.are_deterministic_algorithms_enabled

@@ -137,9 +137,10 @@ class _OnePad(torch.autograd.Function):
         tracer._set_tracing_state(None)  # so that sizes are numbers, and can be checked
         try:
             amounts = operands[0].reshape(2, -1).T.flip(0).flatten().tolist()
-            return _kernel.padded(x, amounts, mode, *(fill.item() for fill in operands[1:]))
+            y = _kernel.padded(x.detach(), amounts, mode, *(fill.item() for fill in operands[1:]))
         finally:
             tracer._set_tracing_state(state)
+        return y.clone()  # the tracer must see the output made, if it is to need a gradient
 
     @staticmethod
     def symbolic(graph: Any, mode: str, *operands: Any) -> Any:

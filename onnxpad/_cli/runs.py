@@ -1,13 +1,14 @@
-"""What `run` and `targets --probe` saw, as text."""
+"""What `run` saw, and the table with its probes, as text."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from onnxpad._cli.render import count, findings, grid, say
+from onnxpad._cli.reports import findings
+from onnxpad._cli.text import EVIDENCE, count, grid, say
 
 if TYPE_CHECKING:
     from onnxpad._api.probe import Probe
@@ -15,12 +16,15 @@ if TYPE_CHECKING:
 
 
 def run_report(report: RunReport, model: Path) -> None:
-    findings(report.findings, model)
+    if report.error is None:
+        verdict = f"Ran on {report.target} {report.version}."
+        say((verdict, "bold green"), f" {count(len(report.pads), 'pad')}.")
     for kind, tensors in (("Input", report.inputs), ("Output", report.outputs)):
         for tensor in tensors:
             say(f"{kind:<7}{tensor.name}: {tensor.dtype} {tensor.shape}")
     if report.error is not None:
         say((f"The model fails on {report.target} {report.version}: ", "bold red"), report.error)
+        findings(report.findings, model)
         return
     alike = defaultdict(list)
     for pad in report.pads:
@@ -35,13 +39,23 @@ def run_report(report: RunReport, model: Path) -> None:
                 for key, (first, *rest) in alike.items()
             ),
         )
-    say()
     if report.padding_share is not None:
         say(f"Padding, with its copies, takes {report.padding_share:.1%} of the nodes' time.")
     if report.output is not None:
         say(f"Wrote {report.output}.")
-    verdict = f"Ran on {report.target} {report.version}."
-    say((verdict, "bold green"), f" {count(len(report.pads), 'pad')}.")
+    findings(report.findings, model)
+
+
+def targets(table: Sequence[dict[str, Any]]) -> None:
+    for runtime in table:
+        span = f", {runtime['oldest']} to {runtime['newest']}" if runtime["oldest"] else ""
+        say(
+            (runtime["name"], "bold"),
+            f"  {runtime['title']}{span} ({EVIDENCE[runtime['evidence']]})",
+        )
+        columns = ("code", "effect", "releases", "cause")
+        grid(columns, ([limit[column] for column in columns] for limit in runtime["limits"]))
+        say()
 
 
 def probes(found: Sequence[Probe]) -> None:

@@ -1,0 +1,308 @@
+"""The sizes of a node's first output, for the ops where onnx's inference will not do.
+
+It loses a dynamic size at the first bit of arithmetic. And where it rounds in another way than a
+runtime, as with Resize by 0.7, it is wrong: such a size is left unknown here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._analysis import floats, folding, symbols
+from onnxpad._analysis.folding import Unfoldable
+from onnxpad._analysis.inference import MOST_AXES, Fact
+from onnxpad._analysis.symbols import Algebra, Integer, Symbol, bounds
+from onnxpad._meaning import window
+from onnxpad._meaning.pad import LONGEST
+
+Dims = Sequence[Integer | None]
+_NOTHING = Fact()
+
+SAME_AS_INPUT = frozenset(
+    [
+        "Abs",
+        "Ceil",
+        "Clip",
+        "Cos",
+        "Elu",
+        "Erf",
+        "Exp",
+        "Floor",
+        "Gelu",
+        "HardSigmoid",
+        "HardSwish",
+        "Identity",
+        "InstanceNormalization",
+        "LeakyRelu",
+        "Log",
+        "LogSoftmax",
+        "Neg",
+        "Reciprocal",
+        "Relu",
+        "Sigmoid",
+        "Sin",
+        "Softmax",
+        "Softplus",
+        "Sqrt",
+        "Tanh",
+    ]
+)
+"""The commonest ops that keep both type and sizes. Asking onnx would take ten times as long."""
+
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow"})
+_BROADCASTING = [
+    "Max",
+    "Min",
+    "Sum",
+    "Mean",
+    "Mod",
+    "Where",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+    "And",
+    "Or",
+    "Xor",
+    "PRelu",
+]
+# Their sizes come from arithmetic that onnx and the runtimes each do in their own way.
+_DOUBTFUL = ("Upsample", "STFT", "DFT", "MaxUnpool", "MaxRoiPool", "Col2Im", "DeformConv")
+
+
+@dataclass(frozen=True)
+class Node:
+    """One node, as a rule sees it. An input that is left out is a Fact with nothing in it."""
+
+    op: str
+    inputs: Sequence[Fact]
+    given: Mapping[str, Any]
+    algebra: Algebra
+
+    def __getitem__(self, index: int) -> Fact:
+        return self.inputs[index] if index < len(self.inputs) else _NOTHING
+
+    def dims(self, index: int = 0) -> list[Integer]:
+        if (dims := self[index].dims) is None:
+            raise Unfoldable
+        return list(dims)
+
+    def vector(self, index: int) -> list[Any]:
+        if (content := self[index].content) is None or content.ndim > 1:
+            raise Unfoldable
+        return list(content.ravel().tolist())
+
+    def total(self, op: str, values: Sequence[Integer], first: Integer) -> Integer:
+        return functools.reduce(functools.partial(self.algebra.apply, op), values, first)
+
+
+def of(node: Node, inferred: Sequence[Integer] | None) -> tuple[Integer, ...] | None:
+    """`inferred` is what onnx says, which stands wherever there is no better rule."""
+    dims: Dims | None = inferred
+    if inferred is not None and node.op in (*_DOUBTFUL, *window.OPERATORS, "Resize", "Range"):
+        dims = [None] * len(inferred)
+    if node.op == "Slice" and inferred is not None:
+        pairs = itertools.zip_longest(inferred, node[0].dims or ())
+        dims = [size if size == old else None for size, old in pairs]
+    with contextlib.suppress(*folding.CANNOT_FOLD):
+        dims = _RULES[node.op](node) if node.op in _RULES else dims
+    if dims is None or len(dims) > MOST_AXES:
+        return None
+    return tuple(map(checked, dims))
+
+
+def checked(size: Integer | None) -> Integer:
+    """The size, or a new symbol if it cannot be real or does not follow from other sizes."""
+    if isinstance(size, Symbol):
+        return symbols.length() if size.from_data or size.op == "unknown" else size
+    return size if isinstance(size, int) and 0 <= size < 2**48 else symbols.length()
+
+
+def read_window(node: Node) -> window.Window:
+    """Raises Undefined."""
+    x, weight = node[0], node[3 if node.op == "QLinearConv" else 1]
+    least = [max(bounds(size)[0], 0) for size in (x.dims or ())[2:]]
+    dtype = None if x.dtype is None else x.dtype.numpy()
+    return window.read(node.op, node.given, dtype, x.shape, weight.shape, least)
+
+
+def _window(node: Node) -> Dims:
+    found, do = read_window(node), node.algebra.apply
+    batch, channels, *lengths = node[0].dims or [symbols.length() for _ in found.shape]
+    if node.op in window.POOLS:
+        out: Integer | None = channels
+    elif found.weight is None:
+        out = None
+    elif node.op == "ConvTranspose":
+        out = found.weight[1] and found.weight[1] * node.given.get("group", 1)
+    else:
+        out = found.weight[0]
+    sizes = [
+        do("Add", do("Mul", n, span.stride), span.growth)
+        if span.transposed
+        else node.algebra.floor_div(do("Add", n, span.growth), span.stride)
+        for span, n in zip(found.spans, lengths, strict=True)
+    ]
+    return [batch, out, *sizes]
+
+
+def _broadcast(node: Node, shapes: Sequence[Sequence[Integer]] = ()) -> Dims:
+    def one(sizes: Sequence[Integer]) -> Integer:
+        # A symbol may turn out to be 1, and then gives way to the others.
+        fixed = [n for n in sizes if isinstance(n, int) and n != 1]
+        return fixed[0] if fixed else node.total("Broadcast", sizes, 1)
+
+    if node.given.get("broadcast"):  # an older kind, before opset 7
+        return node.dims()
+    shapes = shapes or [node.dims(i) for i in range(len(node.inputs))]
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return [*map(one, columns)][::-1]
+
+
+def _concat(node: Node) -> Dims:
+    columns = list(zip(*map(node.dims, range(len(node.inputs))), strict=True))
+    dims = [next((n for n in column if isinstance(n, int)), column[0]) for column in columns]
+    dims[node.given["axis"]] = node.total("Add", columns[node.given["axis"]], 0)
+    return dims
+
+
+def _slice(node: Node) -> Dims:
+    dims: list[Integer | None] = [*node.dims()]
+    if any(fact.dtype and fact.content is None for fact in node.inputs[1:]):
+        raise Unfoldable
+    for axis, *cut in folding.slice_arguments([f.content for f in node.inputs], node.given):
+        dims[axis] = _sliced(node.algebra, node.dims()[axis], *cut)  # type: ignore[arg-type]
+    return dims
+
+
+def _sliced(
+    algebra: Algebra, n: Integer, start: Integer, stop: Integer, step: int
+) -> Integer | None:
+    if isinstance(n, int) and isinstance(start, int) and isinstance(stop, int):
+        return len(folding.slice_range(n, start, stop, step))
+    do = algebra.apply
+
+    def place(index: Integer, lowest: int, highest: Integer) -> Integer | None:
+        low, high = bounds(index)
+        if low >= LONGEST or high <= -LONGEST:
+            return highest if low > 0 else lowest
+        if low < 0 <= high:
+            return None
+        return do("Min", do("Max", index if low >= 0 else do("Add", index, n), lowest), highest)
+
+    last = n if step > 0 else do("Sub", n, 1)
+    first, end = place(start, 0, last), place(stop, 0 if step > 0 else -1, last)
+    if first is None or end is None:
+        return None
+    span = do("Max", do("Sub", end, first) if step > 0 else do("Sub", first, end), 0)
+    return do("Div", do("Add", span, abs(step) - 1), abs(step))
+
+
+def _reshape(node: Node) -> Dims:
+    old, copies = node[0].dims, not node.given.get("allowzero")
+    # A size that is zero only at run time copies too, but the tensor is then empty either way.
+    dims = [old and old[i] if n == 0 and copies else n for i, n in enumerate(node.vector(1))]
+    dims = [None if symbols.from_data(n) else n for n in dims]
+    if -1 in dims:
+        at = dims.index(-1)
+        others = dims[:at] + dims[at + 1 :]
+        dims[at] = None if old is None or None in others else _quotient(node, old, others)
+    return dims
+
+
+def _quotient(node: Node, top: Sequence[Integer], bottom: Sequence[Integer]) -> Integer | None:
+    left = list(top)
+    for size in bottom:
+        if isinstance(size, Symbol):
+            if size not in left:
+                return None
+            left.remove(size)
+    divisor = math.prod(size for size in bottom if isinstance(size, int))
+    return node.algebra.apply("Div", node.total("Mul", left, 1), divisor) if divisor else None
+
+
+def _resize(node: Node) -> Dims:
+    dims: list[Integer | None] = [*node.dims()]
+    axes = node.given.get("axes", range(len(dims)))
+    if node[3].dtype and node[3].shape != (0,):
+        stretches = node.given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        sizes = node.vector(3) if stretches else [None] * len(axes)
+    else:
+        scales = node.given.get("scales") or node.vector(1 if len(node.inputs) == 2 else 2)
+        is_cropped = node.given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        pairs = zip(axes, scales, strict=True)
+        sizes = [None if is_cropped else _scaled(node, node.dims()[a], s) for a, s in pairs]
+    for axis, size in zip(axes, sizes, strict=True):
+        dims[axis] = size
+    return dims
+
+
+def _scaled(node: Node, size: Integer, scale: float) -> Integer | None:
+    if isinstance(size, int):
+        in_double, in_float = int(size * scale), int(np.float32(size) * np.float32(scale))
+        return in_double if in_double == in_float else None
+    try:
+        return floats.truncated(node.algebra, floats.apply(node.algebra, "Mul", size, scale))
+    except floats.Inexact:
+        return None
+
+
+def _range(node: Node) -> Dims:
+    [start], [limit], [step] = map(node.vector, range(3))
+    if node[0].dtype not in folding.INDEX_BITS or not isinstance(step, int) or step < 1:
+        raise Unfoldable
+    do = node.algebra.apply
+    return [do("Div", do("Add", do("Max", do("Sub", limit, start), 0), step - 1), step)]
+
+
+def _blocks(node: Node) -> Dims:
+    batch, channels, *lengths = node.dims()
+    side, do = node.given["blocksize"], node.algebra.apply
+    on_channels, on_lengths = ("Div", "Mul") if node.op == "DepthToSpace" else ("Mul", "Div")
+    return [batch, do(on_channels, channels, side**2), *(do(on_lengths, n, side) for n in lengths)]
+
+
+def _tile(node: Node) -> Dims:
+    pairs = zip(node.dims(), node.vector(1), strict=True)
+    return [node.algebra.apply("Mul", size, copies) for size, copies in pairs]
+
+
+def _compress(node: Node) -> Dims:
+    dims: list[Integer | None] = [*node.dims()]
+    size = dims[node.given["axis"]]
+    dims[node.given["axis"]] = sum(node.vector(1)[:size]) if isinstance(size, int) else None
+    return dims
+
+
+def keeps_type(op: str, inputs: Sequence[Fact]) -> ir.DataType | None:
+    """The type of the output, for an op whose rule needs nothing from onnx."""
+    is_plain = op in ARITHMETIC or op in ("Concat", "Conv", "ConvTranspose", "AveragePool")
+    return inputs[0].dtype if is_plain and inputs and inputs[0].dims is not None else None
+
+
+_RULES: dict[str, Callable[[Node], Dims]] = {
+    **dict.fromkeys(window.OPERATORS, _window),
+    **dict.fromkeys((*ARITHMETIC, *_BROADCASTING), _broadcast),
+    "Expand": lambda node: _broadcast(node, [node.dims(), node.vector(1)]),
+    "ConstantOfShape": lambda node: node.vector(0),
+    "Concat": _concat,
+    "Slice": _slice,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Upsample": _resize,
+    "Range": _range,
+    "DepthToSpace": _blocks,
+    "SpaceToDepth": _blocks,
+    "Tile": _tile,
+    "Compress": _compress,
+}

@@ -1,0 +1,134 @@
+"""The report of `fix`, `check` and `edit`: the verdict first, and all on one screen unless verbose."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+
+from onnxpad._cli.text import EVIDENCE, count, grid, quoted, say
+from onnxpad._report import Finding, Report, TargetSummary, Verification
+
+_COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
+_COLOURS |= {"failed": "red", "not compared": "yellow", "verified": "green"}
+_INDENT = " " * 9
+_MOST_GROUPS = 4
+
+
+def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
+    wrote = f" Wrote {report.output}." if report.output else " Nothing was written."
+    say(_verdict(report), wrote * is_fixed)
+    _counts(report, is_fixed=is_fixed)
+    _verification(report.verification, verbose=verbose)
+    requested = {summary.target for summary in report.targets if summary.requested}
+    if verbose:
+        findings(report.findings, model)
+        say()
+        rows = (
+            (t.target, t.errors or "-", t.warnings or "-", _how_known(t)) for t in report.targets
+        )
+        grid(("target", "errors", "warnings", "evidence"), rows)
+        return
+    ours = [f for f in report.findings if is_fixed or not f.targets or requested & {*f.targets}]
+    groups = _grouped((f for f in ours if f.severity != "info"), lambda f: f.code)
+    for alike in groups[:_MOST_GROUPS]:
+        _group(alike, model)
+    notes = _grouped((f for f in ours if f.severity == "info"), lambda f: f.code)
+    repaired = [
+        alike for alike in notes if alike[0].evidence or alike[0].code.startswith("illegal")
+    ]
+    others = [t for t in report.targets if t.errors and not t.requested]
+    if repaired or others:
+        say()
+    for alike in repaired[:_MOST_GROUPS]:
+        say(("repaired ", "cyan"), (alike[0].code, "bold"), f"  {_where(alike)}: {alike[0].cause}")
+    if others:
+        names = ", ".join(t.target + " (from source)" * (t.evidence == "source") for t in others)
+        say(f"It would fail on {names}. Add -t for any that you ship to.")
+    shown = sum(map(len, (*groups[:_MOST_GROUPS], *repaired[:_MOST_GROUPS])))
+    if hidden := len(report.findings) - shown:
+        say(f"--verbose shows {count(hidden, 'more finding')}.")
+
+
+def findings(found: Iterable[Finding], model: Path) -> None:
+    for alike in _grouped(found, lambda f: (f.code, f.targets, f.cause, f.remedy)):
+        _group(alike, model)
+
+
+def _verdict(report: Report) -> tuple[str, str]:
+    requested = [t for t in report.targets if t.requested]
+    if not report.ok:
+        failing = [t.target for t in requested if t.errors] or [t.target for t in requested]
+        return f"Errors on {', '.join(failing)}.", "bold red"
+    names = ", ".join(f"{t.target} ({_how_known(t)})" for t in requested)
+    if not report.pads["found"] and not report.windows["found"]:
+        return "No errors: the model has no padding.", "bold green"
+    is_sure = all(t.seen for t in requested) and all(
+        s.status == "verified" for s in report.verification
+    )
+    return f"No errors on {names}.", "bold green" if is_sure else "bold yellow"
+
+
+def _how_known(target: TargetSummary) -> str:
+    if target.seen:
+        return "every border ran there"
+    return "by the table, not run" if target.evidence == "measured" else EVIDENCE[target.evidence]
+
+
+def _counts(report: Report, *, is_fixed: bool) -> None:
+    def told(tally: dict[str, int]) -> str:
+        parts = ", ".join(f"{n} {k.replace('_', ' ')}" for k, n in tally.items() if k != "found")
+        return f"{tally['found']:,}{parts and f' ({parts})'}"
+
+    line = f"Pads: {told(report.pads)}."
+    if report.windows["found"]:
+        line += f" Convolutions and pools that pad: {told(report.windows)}."
+    if is_fixed:
+        line += f" Nodes: {report.nodes_before:,} -> {report.nodes_after:,}."
+    if report.opset_before != report.opset_after:
+        line += f" Opset: {report.opset_before} -> {report.opset_after}."
+    say(line)
+
+
+def _verification(steps: Sequence[Verification], *, verbose: bool) -> None:
+    def subject(step: Verification) -> str:
+        if step.runtime == "the definition":
+            return "rewrites against the definition"
+        return f"{'borders' if step.subject == 'rewrites' else step.subject} on {step.runtime}"
+
+    passed = [] if verbose else [step for step in steps if step.status == "verified"]
+    if passed:
+        say(("Verified", "green"), f": {'; '.join(dict.fromkeys(map(subject, passed)))}.")
+    for step in (step for step in steps if step not in passed):
+        say(
+            (step.status.capitalize(), _COLOURS[step.status]), f": {subject(step)} ({step.detail})."
+        )
+
+
+def _grouped(found: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
+    """The worst first."""
+    groups = defaultdict(list)
+    for finding in found:
+        groups[finding.severity, key(finding)].append(finding)
+    return sorted(groups.values(), key=lambda alike: list(_COLOURS).index(alike[0].severity))
+
+
+def _where(alike: Sequence[Finding]) -> str:
+    nodes = list(dict.fromkeys(finding.node for finding in alike))
+    return nodes[0] + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+
+
+def _group(alike: Sequence[Finding], model: Path) -> None:
+    """The one that asks for the longest input speaks for the others."""
+    first = max(alike, key=lambda finding: (bool(finding.dims), finding.least_length or 0))
+    affected = ", ".join(dict.fromkeys(target for finding in alike for target in finding.targets))
+    where = _where([first, *alike])
+    say()
+    say(
+        (f"{first.severity:<9}", _COLOURS[first.severity]),
+        (first.code, "bold"),
+        where and f"  {where}",
+        affected and f"  [{affected}]",
+    )
+    say(_INDENT, first.cause, " (From source, not run.)" if first.evidence == "source" else "")
+    say(_INDENT, first.remedy.replace("fix MODEL", f"fix {quoted(model)}"))

@@ -1,0 +1,113 @@
+"""Every way to write a pad, in order of preference."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._analysis.inference import Fact, dims_of
+from onnxpad._analysis.symbols import Symbol, length
+from onnxpad._analysis.values import Facts, is_pad
+from onnxpad._edit.patch import Operand, Piece
+from onnxpad._files.weights import Weights
+from onnxpad._forms.gather import gather_borders, gather_whole
+from onnxpad._forms.pad_node import custom_op, pad_and_slice, pad_node, pad_one_more, pad_with_fill
+from onnxpad._forms.slice_concat import Flip, slice_concat
+from onnxpad._forms.small_graph import Builder, Unavailable
+from onnxpad._forms.widened import Write, widened
+from onnxpad._meaning.op import Around, Op
+from onnxpad._meaning.pad import LONGEST, Mode, Pad, RunTime, high
+from onnxpad._read.describe import data_nodes, describe
+
+CUSTOM_OP = "custom op"
+
+FORMS: dict[str, Write] = {
+    "Pad": pad_node,
+    "Pad with its fill": pad_with_fill,
+    "Pad and Slice": pad_and_slice,
+    "longer Pad and Slice": pad_one_more,
+    "Slice/Concat": slice_concat,
+    "forward Slice/Concat": functools.partial(slice_concat, flip=Flip.BY_ELEMENT),
+    "Cast and Pad": widened(pad_node),
+    "Cast, Pad and Slice": widened(pad_and_slice),
+    "Gather/Concat": gather_borders,
+    "Gather": gather_whole,
+    "Cast and Slice/Concat": widened(slice_concat),
+    "Cast and forward Slice/Concat": widened(functools.partial(slice_concat, flip=Flip.BY_ELEMENT)),
+    "strided Slice/Concat": functools.partial(slice_concat, flip=Flip.SHUFFLE),
+    "Slice/Concat for long axes": functools.partial(
+        slice_concat, flip=Flip.SHUFFLE, assume_long=True
+    ),
+    CUSTOM_OP: custom_op,
+}
+PAD_NODE_FORMS = ("Pad", "Pad with its fill", "Pad and Slice")
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One way to write one site: a small model that reads `x`, and the ops that move its data."""
+
+    name: str
+    model: ir.Model
+    ops: tuple[Op, ...]
+    least_length: int | None
+    heir: ir.Node | None
+
+    def reads(self, name: str) -> bool:
+        return any(value.name == name for value in self.model.graph.inputs)
+
+    def piece(self, inputs: Mapping[str, Operand], old: ir.Node) -> Piece:
+        """To stand in the place of `old`."""
+        last = self.model.graph[-1]
+        heir = self.heir or (last if is_pad(last) and is_pad(old) else None)
+        return Piece(self.model.graph, inputs, heir)
+
+
+def names_for(pad: Pad) -> Iterator[str]:
+    """The standard forms, the preferred one first."""
+    # To repeat a border by any amount at all, Slice/Concat needs two dozen nodes a side.
+    unbounded = pad.mode is not Mode.CONSTANT and any(high(a) > LONGEST // 2 for a in pad.amounts)
+    for name in FORMS:
+        if name == "Slice/Concat" and unbounded:
+            yield "Gather"
+        if name != CUSTOM_OP and (name != "Gather" or not unbounded):
+            yield name
+
+
+@functools.lru_cache(maxsize=4096)
+def build(name: str, pad: Pad, opset: int, around: Around = Around()) -> Form | None:  # noqa: B008
+    """The form `name` of `pad`, if it has one at this opset."""
+    b = Builder(opset, pad.dtype, pad.shape, pad.amounts)
+    try:
+        model = b.finish(FORMS[name](b, b.x, pad))
+    except Unavailable:
+        return None
+    model.graph.outputs[0].type = b.x.type
+    run_time = {a for a in pad.amounts if isinstance(a, RunTime)}
+    symbols = {a: Symbol("unknown", a.low, a.high, a.from_data) for a in run_time}
+    content = np.array([a if isinstance(a, int) else symbols[a] for a in pad.amounts], object)
+    amounts = {b.amounts: Fact(ir.DataType.INT64, content.shape, content)}
+    return described(name, b, model, around, {a.index: a.least for a in pad.axes}, amounts)
+
+
+def described(
+    name: str,
+    b: Builder,
+    model: ir.Model,
+    around: Around,
+    least: Mapping[int, int],
+    given: Mapping[ir.Value, Fact] | None = None,
+) -> Form:
+    """Its ops are read from the graph itself, as they will be once it is in place."""
+    known = dict(given or {})
+    if b.x.shape is not None:
+        dims = enumerate(dims_of(list(b.x.shape)))
+        sizes = (n if isinstance(n, int) else length(least.get(i, 0)) for i, n in dims)
+        known[b.x] = Fact(b.x.dtype, tuple(sizes))
+    facts, end = Facts(model, Weights(), given=known), model.graph.outputs[0]
+    ops = tuple(describe(node, facts, around, end) for node in data_nodes([*model.graph], end))
+    return Form(name, model, ops, b.least_length, b.heir)

@@ -1,0 +1,250 @@
+"""Every way to write a convolution or a pool that pads, cheapest first.
+
+1. Explicit `pads`, even ones if they give the same windows.
+2. The padding moved out: a pad in any form, then the operator with none. After AveragePool, the
+   averages are scaled to what its own divisors would have given.
+3. For ConvTranspose, whose padding is a crop: the operator with none, then a Slice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._forms.catalogue import FORMS, Form, described
+from onnxpad._forms.small_graph import END, Builder, Int, Unavailable
+from onnxpad._meaning.compute import divisors
+from onnxpad._meaning.op import Around
+from onnxpad._meaning.pad import Amount, Axis, Mode, Pad, RunTime, encode_fill
+from onnxpad._meaning.window import UPPER, Span, Undefined, Window
+
+AS_STATED, EXPLICIT = "as stated", "explicit pads"
+_MOST_STORED = 1 << 16
+_BEFORE = (
+    *((mode, "Pad") for mode in (Mode.CONSTANT, Mode.EDGE)),
+    (Mode.CONSTANT, "Slice/Concat"),
+    (Mode.CONSTANT, "longer Pad and Slice"),
+    (Mode.EDGE, "Slice/Concat"),
+    (Mode.CONSTANT, "Pad with its fill"),
+    (Mode.CONSTANT, "Cast and Pad"),
+    *((mode, "Gather") for mode in (Mode.CONSTANT, Mode.EDGE)),
+)
+
+Write = Callable[[Builder, Window, Sequence[ir.Value | None]], Sequence[ir.Value]]
+
+
+def as_stated(
+    b: Builder, window: Window, operands: Sequence[ir.Value | None]
+) -> Sequence[ir.Value]:
+    return _operator(b, window, b.x, operands)
+
+
+def explicit(b: Builder, window: Window, operands: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+    return _operator(b, with_explicit_pads(window), b.x, operands)
+
+
+def with_explicit_pads(window: Window) -> Window:
+    if window.op == "ConvTranspose":
+        return _transposed(window, [(span.begin, span.end - span.extra) for span in window.spans])
+    pairs = [_fixed_amounts(span) for span in window.spans]
+    if None in pairs:
+        raise Unavailable
+    changes = {}
+    if window.counts_padding and _overhangs(window):
+        if any(sum(span.amounts(n)) for span in window.spans for n in span.sizes):
+            raise Unavailable  # it counts some of its padding and not the rest
+        changes["count_include_pad"] = 0
+    return window.with_pads([pair[side] for side in (0, 1) for pair in pairs if pair], **changes)
+
+
+def moved_out(
+    mode: Mode, form: str, b: Builder, window: Window, operands: Sequence[ir.Value | None]
+) -> Sequence[ir.Value]:
+    if window.op == "ConvTranspose" or window.gives_indices:
+        raise Unavailable
+    # Repeating the edge changes no maximum, provided that each window holds the edge too.
+    if mode is Mode.EDGE and (
+        window.op != "MaxPool" or not all(map(_holds_the_edge, window.spans))
+    ):
+        raise Unavailable
+    if mode is Mode.CONSTANT and window.op == "MaxPool" and window.fill is None:
+        raise Unavailable
+    pad = replace(as_pad(b, window), mode=mode, fill=window.fill if mode is Mode.CONSTANT else b"")
+    if not pad.axes:
+        raise Unavailable
+    bare = without_padding(window, pad)
+    [y] = _operator(b, bare, FORMS[form](b, b.x, pad), operands)
+    return [_rescaled(b, y, window, bare, pad, form) if window.op == "AveragePool" else y]
+
+
+def cropped_after(
+    b: Builder, window: Window, operands: Sequence[ir.Value | None], *, grown: bool = False
+) -> Sequence[ir.Value]:
+    """If `grown`, a zero after the input stands for any `output_padding` that is left."""
+    if window.op != "ConvTranspose":
+        raise Unavailable
+    x, shape, ends = b.x, window.shape, [span.end - span.extra for span in window.spans]
+    if grown:
+        steps = [
+            -(min(end, 0) // span.stride) for end, span in zip(ends, window.spans, strict=True)
+        ]
+        if not any(steps):
+            raise Unavailable
+        pad = _pad(window, [(0, step) for step in steps])
+        x, shape = FORMS["Pad"](b, x, pad), pad.output_shape or shape
+        ends = [e + n * s.stride for e, n, s in zip(ends, steps, window.spans, strict=True)]
+    bare = _transposed(replace(window, shape=shape), [(0, min(end, 0)) for end in ends])
+    [y] = _operator(b, bare, x, operands)
+    cuts = zip(range(2, len(shape)), window.spans, ends, strict=True)
+    return [b.slice(y, [(i, span.begin, -end if end > 0 else END) for i, span, end in cuts])]
+
+
+WINDOW_FORMS: dict[str, Write] = {
+    AS_STATED: as_stated,
+    EXPLICIT: explicit,
+    **{
+        f"{mode} {form} before it": functools.partial(moved_out, mode, form)
+        for mode, form in _BEFORE
+    },
+    "Slice after it": cropped_after,
+    "Pad before it and Slice after": functools.partial(cropped_after, grown=True),
+}
+
+
+def repairs() -> Iterator[str]:
+    return (name for name in WINDOW_FORMS if name != AS_STATED)
+
+
+@functools.lru_cache(maxsize=4096)
+def build(
+    name: str, window: Window, operands: tuple[bool, ...], opset: int, around: Around
+) -> Form | None:
+    """`operands` says which of the inputs after the first the node has. Each is `operandN`."""
+    b = Builder(opset, window.dtype, window.shape)
+    weight = 3 if window.op == "QLinearConv" else 1
+    others = [
+        b.input(f"operand{i}", None, window.weight if i == weight else None) if is_given else None
+        for i, is_given in enumerate(operands, 1)
+    ]
+    try:
+        model = b.finish(*WINDOW_FORMS[name](b, window, others))
+    except (Unavailable, Undefined):
+        return None
+    least = {i: span.least for i, span in enumerate(window.spans, 2)}
+    return described(name, b, model, around, least)
+
+
+def _operator(
+    b: Builder, window: Window, x: ir.Value, operands: Sequence[ir.Value | None]
+) -> Sequence[ir.Value]:
+    attributes = {k: [*v] if isinstance(v, tuple) else v for k, v in window.attributes}
+    if b.opset < 7 and attributes.pop("count_include_pad", 0):
+        raise Unavailable
+    node = b.node(window.op, [x, *operands], attributes, outputs=1 + window.gives_indices)
+    b.heir = b.heir or node
+    return node.outputs
+
+
+def _transposed(window: Window, crops: Sequence[tuple[int, int]]) -> Window:
+    """With these crops of an output that has no `output_padding`. A negative end needs some."""
+    pads = [*(begin for begin, _ in crops), *(max(end, 0) for _, end in crops)]
+    extras = tuple(max(-end, 0) for _, end in crops)
+    begins = [begin for begin, _ in crops]
+    even = tuple(begin - end for begin, end in crops)  # output_padding can make the pads even
+    if all(0 <= extra < span.stride for extra, span in zip(even, window.spans, strict=True)):
+        pads, extras = begins * 2, even
+    return window.with_pads(pads, output_padding=extras if any(extras) else None)
+
+
+def _fixed_amounts(span: Span, *, even: bool = True) -> tuple[int, int] | None:
+    """Amounts that give the same windows at every size with no ceil_mode, if there are any."""
+    begins = {span.amounts(n)[0] for n in span.sizes}
+    ends = set.intersection(*(set(span.ends(n)) for n in span.sizes))
+    if len(begins) > 1 or not ends:
+        return None
+    [begin] = begins
+    return begin, begin if even and begin in ends else min(ends)
+
+
+def _overhangs(window: Window) -> bool:
+    return any(span.overhang(n) for span in window.spans for n in span.sizes)
+
+
+def _holds_the_edge(span: Span) -> bool:
+    widest = max(max(span.amounts(n)[0], span.ends(n).start) for n in span.sizes)
+    return not widest or (span.dilation == 1 and widest < span.kernel)
+
+
+def _pad(window: Window, pairs: Sequence[tuple[Amount, Amount]]) -> Pad:
+    spans = zip(range(2, len(window.shape)), window.spans, pairs, strict=True)
+    axes = (Axis(i, span.size, *pair, span.least) for i, span, pair in spans)
+    return Pad(Mode.CONSTANT, window.dtype, window.shape, ()).with_axes(axes)
+
+
+def as_pad(b: Builder, window: Window) -> Pad:
+    """The window's padding as a pad of zeros. Run-time amounts are worked out in `b`."""
+    pairs: list[tuple[Amount, Amount]] = []
+    values: dict[Amount, Int] = {}
+    for i, span in enumerate(window.spans, 2):
+        if fixed := _fixed_amounts(span, even=False):
+            pairs.append(fixed)
+            continue
+        sides = zip(*map(span.amounts, span.sizes), strict=True)
+        begin, end = (RunTime(min(s), max(s), 2 * i + j, False) for j, s in enumerate(sides))
+        values[begin], values[end] = _same(b, span, b.length(b.x, i))
+        pairs.append(
+            (begin if begin.low < begin.high else begin.low, end if end.low < end.high else end.low)
+        )
+    pad = _pad(window, pairs)
+    if values:
+        b.use_amounts(pad.amounts, b.vector([values.get(a, a) for a in pad.amounts]))  # type: ignore[misc]
+    return pad
+
+
+def _same(b: Builder, span: Span, size: Int) -> tuple[Int, Int]:
+    """With no Mod, which some runtimes lack or give another sign."""
+    steps = b.compute("Div", b.compute("Sub", size, 1), span.stride)
+    total = b.compute(
+        "Sub", b.compute("Add", b.compute("Mul", steps, span.stride), span.reach), size
+    )
+    total = total if span.reach >= span.stride else b.compute("Max", total, 0)
+    less = b.compute("Div", total, 2)
+    more = b.compute("Sub", total, less)
+    return (less, more) if span.same == UPPER else (more, less)
+
+
+def without_padding(window: Window, pad: Pad) -> Window:
+    """The operator that follows `pad`."""
+    return window.with_pads([0] * 2 * len(window.spans), pad.output_shape, count_include_pad=None)
+
+
+def _rescaled(
+    b: Builder, y: ir.Value, window: Window, bare: Window, pad: Pad, form: str
+) -> ir.Value:
+    """`y` was divided by the whole kernel."""
+    if window.counts_padding and not _overhangs(window):
+        return y
+    if window.dtype is None:
+        raise Unavailable
+    sizes = tuple(span.size or 0 for span in window.spans)
+    if 0 < math.prod(sizes) <= _MOST_STORED * math.prod(span.stride for span in window.spans):
+        counts = divisors(window, sizes)
+        if not counts.all():
+            raise Unavailable
+        ratio = math.prod(span.kernel for span in window.spans) / counts
+        return y if (ratio == 1).all() else b.op("Mul", y, ratio[None, None].astype(window.dtype))
+    # Ones in the shape of x, with no Shape. A NaN stays, but only where the average is one too.
+    one = np.ones((), window.dtype)
+    ones = b.op("Clip", b.x, one, one) if b.opset >= 11 else b.op("Clip", b.x, min=1.0, max=1.0)
+    if window.counts_padding:
+        stated = _pad(window, [(span.begin, span.end) for span in window.spans])
+        ones = FORMS[form](b, ones, replace(stated, fill=encode_fill(one))) if stated.axes else ones
+        beyond = {axis.index: axis.end for axis in pad.axes}
+        rest = [(0, beyond.get(i, 0) - s.end) for i, s in enumerate(window.spans, 2)]  # type: ignore[operator]
+        pad = _pad(replace(window, shape=stated.output_shape or ()).changed(), rest)
+    return b.op("Div", y, _operator(b, bare, FORMS[form](b, ones, pad), [])[0])

@@ -1,0 +1,244 @@
+"""What the padding inside a convolution or a pool means: ONNX's text at opset 22, and torch's.
+
+Each spatial axis is a `Span`. For MaxPool(kernel 3, stride 2, ceil_mode) on a length of 6:
+
+    windows        [0 1 2] [2 3 4] [4 5 .]
+    amounts(6)     (0, 0)    what is stated, by `pads` or `auto_pad`
+    length(6)      3
+    ends(6)        1 and 2   the end amounts that give these windows without ceil_mode
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxpad._meaning.pad import LONGEST, Array, Pad, Shape
+
+POOLS = ("MaxPool", "AveragePool", "LpPool")
+INTEGER_CONVS = ("ConvInteger", "QLinearConv")
+CONVS = ("Conv", *INTEGER_CONVS)
+OPERATORS = (*CONVS, "ConvTranspose", *POOLS)
+PADDING = ("pads", "auto_pad", "ceil_mode", "count_include_pad", "output_shape")
+"""The attributes that say how an operator pads."""
+
+UPPER, LOWER = "SAME_UPPER", "SAME_LOWER"
+_MOST_STRIDE = 4096
+
+
+class Undefined(ValueError):
+    """The attributes are malformed, or ONNX does not say what they mean."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One spatial axis. A dynamic one has no `size`, and is at least `least` long.
+
+    `same` is UPPER, LOWER or "". If `transposed`, the amounts crop the full output, to which
+    `extra` has been added.
+    """
+
+    size: int | None
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    begin: int = 0
+    end: int = 0
+    same: str = ""
+    ceil: bool = False
+    transposed: bool = False
+    extra: int = 0
+    least: int = 0
+
+    @property
+    def reach(self) -> int:
+        """The length that one window covers."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """Its size, or one of each remainder by the stride, long enough for a whole window."""
+        first = max(self.least, self.reach + self.stride)
+        return range(first, first + self.stride) if self.size is None else [self.size]
+
+    @property
+    def growth(self) -> int:
+        """The constant c in the output's length: (n + c) // stride, or n * stride + c."""
+        if self.transposed:
+            return self.reach + self.extra - self.stride - self.begin - self.end
+        if self.same:
+            return self.stride - 1
+        # ceil_mode adds a last window, but only one that starts before the end's padding.
+        end = max(self.end, min(self.end + self.stride - 1, self.reach - 1))
+        return self.begin + (end if self.ceil else self.end) - self.reach + self.stride
+
+    def length(self, size: int) -> int:
+        if self.transposed:
+            return size * self.stride + self.growth
+        return (size + self.growth) // self.stride
+
+    def amounts(self, size: int) -> tuple[int, int]:
+        if self.transposed or not self.same:
+            return self.begin, self.end
+        return _split(max(-size % self.stride + self.reach - self.stride, 0), self.same)
+
+    def ends(self, size: int) -> range:
+        """The end amounts that give the same windows with no ceil_mode."""
+        needed = (self.length(size) - 1) * self.stride + self.reach - size - self.amounts(size)[0]
+        return range(max(needed, 0), needed + self.stride)
+
+    def overhang(self, size: int) -> int:
+        """How far the window that ceil_mode adds reaches beyond the padding."""
+        return max(self.ends(size).start - self.amounts(size)[1], 0)
+
+    def positions(self, size: int, tap: int) -> Array:
+        """What this position of the kernel stands over, in each window."""
+        starts = np.arange(self.length(size)) * self.stride - self.amounts(size)[0]
+        return starts + tap * self.dilation
+
+    def divisors(self, size: int, *, with_padding: bool) -> Array:
+        """How many positions of each window an average counts. It never counts the overhang."""
+        begin, end = self.amounts(size) if with_padding else (0, 0)
+        taps = np.array([self.positions(size, tap) for tap in range(self.kernel)])
+        return np.asarray(((taps >= -begin) & (taps < size + end)).sum(0))
+
+
+@dataclass(frozen=True)
+class Window:
+    """An operator with all its attributes, as they are spelled and as `spans`.
+
+    `fill` is the element that its own padding acts as, encoded as a Pad's is.
+    """
+
+    op: str
+    attributes: tuple[tuple[str, Any], ...]
+    spans: tuple[Span, ...]
+    dtype: np.dtype[Any] | None
+    shape: Shape
+    weight: Shape | None = None
+    fill: bytes | None = b""
+    gives_indices: bool = False
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict(self.attributes).get(name, default)
+
+    @property
+    def counts_padding(self) -> bool:
+        return bool(self.get("count_include_pad"))
+
+    @property
+    def has_padding(self) -> bool:
+        """Whether any attribute asks for some, even if at this size it comes to nothing."""
+        stated = any(
+            span.begin or span.end or span.same or span.ceil or span.extra for span in self.spans
+        )
+        is_asked = self.get("output_shape") or (
+            self.op == "ConvTranspose" and self.get("auto_pad") == "VALID"
+        )
+        return stated or bool(is_asked)
+
+    def changed(self, shape: Shape | None = None, /, **changes: Any) -> Window:
+        """With other attributes; None removes one. `shape` is that of another input."""
+        given = {k: v for k, v in (dict(self.attributes) | changes).items() if v is not None}
+        least = [span.least for span in self.spans]
+        new = read(self.op, given, self.dtype, shape or self.shape, self.weight, least)
+        return replace(new, fill=self.fill, gives_indices=self.gives_indices)
+
+    def with_pads(self, pads: Sequence[int], shape: Shape | None = None, **changes: Any) -> Window:
+        """With every beginning and then every end stated, and no other way to pad."""
+        unset = dict.fromkeys(("auto_pad", "ceil_mode", "output_shape"))
+        return self.changed(shape, **(unset | {"pads": tuple(pads)} | changes))
+
+    def after(self, pad: Pad, same: str | None = None) -> Window:
+        """With the pad before it folded in: as constant amounts, or else as this `auto_pad`."""
+        counts = {"count_include_pad": 1} if self.op == "AveragePool" else {}
+        least = {axis.index: axis.least for axis in pad.axes}
+        spans = (replace(s, least=least.get(i, s.least)) for i, s in enumerate(self.spans, 2))
+        unpadded = replace(self, spans=tuple(spans))
+        if same:
+            return unpadded.changed(pad.shape, auto_pad=same, pads=None, **counts)
+        added = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+        pads = [
+            (span.begin, span.end)[side] + added.get(i, (0, 0))[side]
+            for side in (0, 1)
+            for i, span in enumerate(self.spans, 2)
+        ]
+        auto = self.get("auto_pad") and "NOTSET"
+        return unpadded.changed(pad.shape, auto_pad=auto, pads=tuple(pads), **counts)
+
+
+def read(
+    op: str,
+    given: Mapping[str, Any],
+    dtype: np.dtype[Any] | None,
+    shape: Shape | None,
+    weight: Shape | None,
+    least: Sequence[int] = (),
+) -> Window:
+    """Raises Undefined."""
+    if None in given.values():
+        raise Undefined("its attributes are set by the callers of its function")
+    if not all(isinstance(value, int | float | str | Sequence) for value in given.values()):
+        raise Undefined("its attributes are malformed")
+    kernel = given.get("kernel_shape", (weight or ())[2:])
+    rank = len(kernel) if isinstance(kernel, Sequence) else 0
+    if not rank or None in kernel:
+        raise Undefined("the size of its kernel is not known")
+    shape = (None,) * (rank + 2) if shape is None else shape
+    if len(shape) != rank + 2:
+        raise Undefined("its kernel does not fit the rank of its input")
+
+    def numbers(name: str, default: Sequence[int], lowest: int, most: int = LONGEST) -> Any:
+        found = given.get(name, default)
+        fits = isinstance(found, Sequence) and len(found) == len(default)
+        if not fits or not all(isinstance(n, int) and lowest <= n <= most for n in found):
+            raise Undefined(f"its attribute `{name}` is malformed")
+        return found
+
+    auto, pads = given.get("auto_pad") or "NOTSET", numbers("pads", [0] * 2 * rank, 0)
+    if auto not in ("NOTSET", "VALID", UPPER, LOWER) or (auto != "NOTSET" and any(pads)):
+        raise Undefined("its `auto_pad` is malformed, or comes together with `pads`")
+    columns = zip(
+        shape[2:],
+        numbers("kernel_shape", kernel, 1),
+        numbers("strides", [1] * rank, 1, _MOST_STRIDE),
+        numbers("dilations", [1] * rank, 1),
+        pads[:rank],
+        pads[rank:],
+        strict=True,
+    )
+    same, ceil = auto if auto in (UPPER, LOWER) else "", bool(given.get("ceil_mode"))
+    spans = [
+        Span(*column, same=same, ceil=ceil, least=least[i] if least else 0)
+        for i, column in enumerate(columns)
+    ]
+    if op == "ConvTranspose":
+        extras = numbers("output_padding", [0] * rank, 0)
+        wanted = numbers("output_shape", [0] * rank, 0)
+        spans = [_transposed(*three) for three in zip(spans, extras, wanted, strict=True)]
+    if any(span.size is not None and span.length(span.size) < 1 for span in spans):
+        raise Undefined("its input is too short for one window")
+    listed = ((k, tuple(v) if isinstance(v, list) else v) for k, v in given.items())
+    return Window(op, tuple(sorted(listed)), tuple(spans), dtype, shape, weight)
+
+
+def _transposed(span: Span, extra: int, wanted: int) -> Span:
+    span = replace(span, transposed=True, extra=extra)
+    if not wanted and not span.same:
+        return span
+    if wanted and span.size is None:
+        raise Undefined("it has an `output_shape`, but its input has no fixed size")
+    total = span.reach + extra - span.stride
+    total += (span.size or 0) * span.stride - wanted if wanted else 0
+    if total < 0:
+        raise Undefined("it asks for a longer output than its kernel makes")
+    begin, end = _split(total, span.same)
+    return replace(span, begin=begin, end=end)
+
+
+def _split(total: int, same: str) -> tuple[int, int]:
+    less = total // 2
+    return (less, total - less) if same == UPPER else (total - less, less)

@@ -1,0 +1,60 @@
+"""What a patch costs: the harm that its objections foretell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from onnxpad._edit.patch import Patch
+from onnxpad._passes.context import Goal
+from onnxpad._read.site import PadSite, Site
+from onnxpad._targets import Objection, standard
+from onnxpad._targets.limit import Effect
+
+_HARMS = {
+    Effect.WRONG_VALUES: "silent",
+    Effect.CRASH: "silent",
+    Effect.REFUSED: "refused",
+    Effect.NOT_PORTABLE: "not_portable",
+    Effect.LEAVES_ACCELERATOR: "off_accelerator",
+}
+
+
+class Cost(NamedTuple):
+    """How many targets suffer each harm, the worst harm first. Less is better."""
+
+    illegal: int = 0
+    silent: int = 0
+    refused: int = 0
+    not_portable: int = 0
+    wrong_when_short: int = 0
+    refused_when_short: int = 0
+    off_accelerator: int = 0
+
+
+def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) -> Cost:
+    is_pad = isinstance(site, PadSite)
+    takes_short = isinstance(site, PadSite) and site.takes_short
+    # A pad may raise on a short input as it always did, but no rewrite may make it start to.
+    may_raise = is_pad and not takes_short and not goal.any_size
+
+    def harm(objection: Objection) -> str | None:
+        if objection.limit in standard.LIMITS:
+            return "illegal"
+        if not objection.only_refuses_some:
+            return _HARMS[objection.limit.effect]
+        is_old = objection.op.pad is not None or not patch.replacements
+        return None if may_raise and is_old else "refused_when_short"
+
+    harms = {
+        (harm(objection), objection.target, objection.limit.setting) for objection in objections
+    }
+    counts = Cost(*(sum(harm == name for harm, *_ in harms) for name in Cost._fields))
+    needs_length = patch.least_length is not None
+    if isinstance(site, PadSite) and site.least_length and not takes_short:
+        # It never was a pad on a shorter axis, so that counts only if the user asks for one.
+        is_no_worse = (patch.least_length or 0) <= site.least_length
+        needs_length = (needs_length or not patch.replacements) and (
+            goal.any_size or not is_no_worse
+        )
+    return counts._replace(wrong_when_short=needs_length)

@@ -1,0 +1,62 @@
+"""A site: one border, read once into a frozen value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxpad._analysis.symbols import Integer
+from onnxpad._analysis.values import is_pad
+from onnxpad._meaning.op import Around, Op
+from onnxpad._meaning.pad import Pad
+from onnxpad._meaning.window import Window
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site:
+    """`nodes`, in order, turn `source` into `output`. The survey fills in the rest.
+
+    A plain Site is padding that we cannot rewrite: our own nodes in a form that is not read back,
+    or a node of which too little is known, as `obstacle` says.
+    """
+
+    nodes: tuple[ir.Node, ...]
+    source: ir.Value
+    obstacle: str | None = None
+    label: str = ""
+    sizes: tuple[Integer, ...] | None = None
+    around: Around = field(default_factory=Around)
+    ops: tuple[Op, ...] = ()
+
+    @property
+    def last(self) -> ir.Node:
+        return self.nodes[-1]
+
+    @property
+    def output(self) -> ir.Value:
+        return self.last.outputs[0]
+
+    @property
+    def is_one_pad(self) -> bool:
+        return len(self.nodes) == 1 and is_pad(self.last)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PadSite(Site):
+    """`amounts` are in the order of `Pad.amounts`, and `fill` is a run-time fill.
+
+    A pad that was recognised in other ops equals them from `least_length` on. It
+    `takes_short` axes if they repeat a border as often as it takes, which a Pad may not.
+    """
+
+    pad: Pad
+    amounts: tuple[Integer, ...] = ()
+    fill: ir.Value | None = None
+    least_length: int | None = None
+    takes_short: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WindowSite(Site):
+    window: Window

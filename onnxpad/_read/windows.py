@@ -1,0 +1,62 @@
+"""Reads a convolution or a pool, at any opset, into a Window."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxpad._analysis import sizes
+from onnxpad._analysis.values import Facts
+from onnxpad._meaning import window
+from onnxpad._meaning.compute import lowest
+from onnxpad._meaning.pad import encode_fill
+from onnxpad._meaning.window import Undefined, Window
+from onnxpad._read.site import Site, WindowSite
+
+
+def is_window(node: ir.Node) -> bool:
+    has_ends = bool(node.inputs and node.inputs[0] and node.outputs)
+    return node.op_type in window.OPERATORS and not node.domain and has_ends
+
+
+def read(node: ir.Node, facts: Facts) -> Site | None:
+    """None for an operator that pads nothing."""
+    assert node.inputs[0] is not None
+    try:
+        found = _window(node, facts)
+    except Undefined as reason:
+        given = facts.attributes(node)
+        unpadded = (0, "NOTSET", "VALID", (0,) * len(given.get("pads") or ()))
+        if all(_frozen(given.get(name, 0)) in unpadded for name in window.PADDING):
+            return None
+        return Site(nodes=(node,), source=node.inputs[0], obstacle=str(reason))
+    site = WindowSite(nodes=(node,), source=node.inputs[0], window=found)
+    return site if found.has_padding else None
+
+
+def window_of(node: ir.Node, facts: Facts) -> Window | None:
+    try:
+        return _window(node, facts) if is_window(node) else None
+    except Undefined:
+        return None
+
+
+def zero_point(node: ir.Node, facts: Facts) -> ir.Value | None:
+    inputs = facts.inputs(node)
+    return inputs[2] if node.op_type in window.INTEGER_CONVS and len(inputs) > 2 else None
+
+
+def _window(node: ir.Node, facts: Facts) -> Window:
+    found = sizes.read_window(facts.seen_by_rules(node))
+    fill: bytes | None = b""
+    if node.op_type == "MaxPool":
+        fill = None if found.dtype is None else encode_fill(lowest(found.dtype))
+    elif (point := zero_point(node, facts)) is not None:
+        stored = facts[point].constant
+        fill = None if stored is None or stored.size != 1 else encode_fill(stored)
+    return replace(found, fill=fill, gives_indices=any(value.name for value in node.outputs[1:]))
+
+
+def _frozen(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,139 @@
+"""onnxruntime-web on WebGPU in Chromium, driven by Playwright."""
+
+from __future__ import annotations
+
+import contextlib
+import http.server
+import importlib
+import json
+import mimetypes
+import os
+import re
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxpad._report import OnnxPadError, brief
+from onnxpad._runtime.job import Answer, Job
+
+PACKAGE_VARIABLE = "ONNXPAD_ORT_WEB"
+
+_FLAGS = (
+    "--enable-unsafe-webgpu",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+    # Or each page that is loaded spends a core on optimising code that hardly runs.
+    "--js-flags=--liftoff --no-wasm-tier-up --no-wasm-dynamic-tiering",
+)
+_RUN = """async ({feeds, verbose}) => {
+  const views = {
+    float32: Float32Array, float64: Float64Array, float16: globalThis.Float16Array ?? Uint16Array,
+    int8: Int8Array, int16: Int16Array, int32: Int32Array, int64: BigInt64Array, bool: Uint8Array,
+    uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, uint64: BigUint64Array,
+  };
+  const get = async name => (await fetch(name, {cache: "no-store"})).arrayBuffer();
+  const options = {executionProviders: ["webgpu"], logSeverityLevel: verbose ? 0 : 4};
+  const session = await ort.InferenceSession.create(await get("model"), options);
+  try {
+    const inputs = {};
+    for (const [i, {name, type, dims}] of feeds.entries())
+      inputs[name] = new ort.Tensor(type, new views[type](await get(`input${i}`)), dims);
+    const results = await session.run(inputs);
+    const outputs = session.outputNames.map(name => results[name]);
+    for (const [i, {data}] of outputs.entries())
+      await fetch(`output${i}`, {method: "PUT", body: new Uint8Array(data.slice().buffer)});
+    return outputs.map(({type, dims}) => ({type, dims}));
+  } finally {
+    await session.release();
+  }
+}"""
+
+
+@contextlib.contextmanager
+def launch() -> Iterator[Any]:
+    """A headless Chromium with WebGPU."""
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    with importlib.import_module("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
+
+
+def _serve(files: dict[str, bytes | Path]) -> str:
+    """Lets the page get and put `files`, at the address returned, which only it is told.
+
+    Passing them through Playwright instead takes seconds for each page that is loaded.
+    """
+    secret = secrets.token_hex()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            folder, _, name = self.path[1:].partition("/")
+            if folder != secret or name not in files:
+                return self.send_error(404)
+            found = files[name]
+            self.send_response(200)
+            self.send_header("Content-Type", mimetypes.guess_type(name)[0] or "text/html")
+            self.send_header("Cache-Control", "max-age=86400")
+            self.end_headers()
+            self.wfile.write(found if isinstance(found, bytes) else found.read_bytes())
+            return None
+
+        def do_PUT(self) -> None:
+            folder, _, name = self.path[1:].partition("/")
+            if folder == secret:
+                files[name] = self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(204)
+            self.end_headers()
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}/{secret}/"
+
+
+class Browser:
+    def __init__(self, target: str) -> None:
+        if PACKAGE_VARIABLE not in os.environ:
+            raise OnnxPadError(
+                f"{PACKAGE_VARIABLE} does not name an onnxruntime-web package folder."
+            )
+        package = Path(os.environ[PACKAGE_VARIABLE])
+        self.version: str = json.loads((package / "package.json").read_bytes())["version"]
+        self._files: dict[str, Any] = {path.name: path for path in package.glob("dist/ort*")}
+        self._files[""] = b'<script src="ort.min.js"></script>'
+        self._address = _serve(self._files)
+        self._log: list[str] = []
+        self._open = contextlib.ExitStack()  # for as long as this process lives
+        self._page = page = self._open.enter_context(launch()).new_page()
+        page.on("console", lambda message: self._log.append(message.text))
+        page.goto(self._address)
+        if not page.evaluate("async () => Boolean(await navigator.gpu?.requestAdapter())"):
+            raise OnnxPadError("Chromium has no WebGPU adapter.")
+
+    def run(self, path: str, job: Job) -> Answer:
+        self._files["model"] = Path(path)
+        self._files |= {f"input{i}": x.tobytes() for i, x in enumerate(job.feeds.values())}
+        feeds = [
+            {"name": name, "type": x.dtype.name, "dims": list(x.shape)}
+            for name, x in job.feeds.items()
+        ]
+        self._log.clear()
+        try:
+            results = self._page.evaluate(_RUN, {"feeds": feeds, "verbose": job.placement})
+        except Exception as error:
+            self._page.goto(self._address)  # after a kernel throws, onnxruntime-web runs no other
+            return Answer(failure=brief(str(error).partition("\n")[0]))
+        outputs = [
+            np.frombuffer(self._files[f"output{i}"], y["type"]).reshape(y["dims"])
+            for i, y in enumerate(results)
+        ]
+        missing = re.findall(
+            r"kernel not found in registries for Op type: (\w+)", "\n".join(self._log)
+        )
+        return Answer(outputs, on_cpu=tuple(missing))

@@ -1,0 +1,24 @@
+"""OpenCV's dnn module."""
+
+from __future__ import annotations
+
+import importlib
+
+import numpy as np
+
+from onnxpad._runtime.job import Answer, Job
+
+
+class OpenCv:
+    def __init__(self, target: str) -> None:
+        self._cv = importlib.import_module("cv2")
+        self.version: str = self._cv.__version__
+
+    def run(self, path: str, job: Job) -> Answer:
+        net = self._cv.dnn.readNetFromONNX(path)
+        for name, x in job.feeds.items():
+            # Without this, the last axis of a rank-3 array is taken for colour channels.
+            net.setInput(self._cv.Mat(x, wrap_channels=False), name)
+        # It lists its outputs in an order of its own.
+        results = net.forward(job.outputs) if len(job.outputs) > 1 else [net.forward()]
+        return Answer([np.array(result) for result in results])

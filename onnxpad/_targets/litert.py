@@ -1,0 +1,82 @@
+"""LiteRT in float32, after onnx2tf and the onnxsim that it begins with. Releases are onnx2tf's."""
+
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
+from onnxpad._targets.limit import IMAGE, Effect, Limit, Runtime, axes_case, pad_case
+
+_LIMITS = (
+    Limit(
+        "unsupported-mode",
+        c.mode_is(Mode.WRAP),
+        Effect.REFUSED,
+        "onnx2tf has no wrap mode.",
+        pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2"),
+    ),
+    Limit(
+        "axes-mishandled",
+        c.has(Trait.AXES),
+        Effect.REFUSED,
+        "onnx2tf does not read `axes`.",
+        axes_case(),
+    ),
+    Limit(
+        "oversize-reflect",
+        c.OVERSIZE_REFLECT,
+        Effect.WRONG_VALUES,
+        "LiteRT reflects wrongly by the axis's length or more.",
+        pad_case("reflect", IMAGE, "0,0,0,6,0,0,0,0"),
+    ),
+    Limit(
+        "miscompiled-fusion",
+        c.FUSABLE_ZEROS & w.feeds(w.POOL),
+        Effect.WRONG_VALUES,
+        "onnxsim, which onnx2tf runs first, folds a zero Pad into the pool after it, wrongly.",
+        w.case("MaxPool", "4,4", "kernel_shape=[2,2]", before="0,0,1,1,0,0,1,1"),
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG,
+        Effect.WRONG_VALUES,
+        "LiteRT's average counts the overhang that ceil_mode adds.",
+        w.CEILED_AVERAGE_CASE,
+    ),
+    Limit(
+        "uneven-pads",
+        (w.POOL | w.CONV) & w.dimensions(1) & w.UNEVEN & ~w.SAME,
+        Effect.WRONG_VALUES,
+        "onnx2tf gets uneven pads in one dimension wrong, or refuses them.",
+        w.case("Conv", "9", "kernel_shape=[3], strides=[3], pads=[0,1]"),
+    ),
+    Limit(
+        "unsupported-rank",
+        w.dimensions(3) & (w.PADDED | w.CEIL_MODE) & (w.POOL | (w.SAME & w.GROUPED)),
+        Effect.WRONG_VALUES,
+        "onnx2tf gets much of the padding of a pool in three dimensions wrong.",
+        w.case("MaxPool", "7,9,7", "kernel_shape=[3,3,3], pads=[0,0,2,2,0,1]"),
+    ),
+    Limit(
+        "same-padding",
+        (w.CONV & w.SAME_LOWER) | (w.MAX_POOL & w.SAME & w.dimensions(1)),
+        Effect.REFUSED,
+        "onnx2tf refuses SAME_LOWER on Conv, and any SAME on a MaxPool of one dimension.",
+        w.case("Conv", "5,5", 'kernel_shape=[3,3], auto_pad="SAME_LOWER"'),
+    ),
+    Limit(
+        "output-shape",
+        w.TRANSPOSED
+        & (
+            w.OUTPUT_SHAPE
+            | (w.SAME & (w.OUTPUT_PADDING | w.SAME_LOWER | w.SPREAD))
+            | (w.OUTPUT_PADDING & w.UNEVEN)
+        ),
+        Effect.WRONG_VALUES,
+        "onnx2tf gets ConvTranspose's output_shape wrong, and all but the plainest SAME.",
+        w.OUTPUT_SHAPE_CASE,
+    ),
+)
+
+RUNTIME = Runtime(
+    "litert", "LiteRT, converted by onnx2tf", "measured", _LIMITS, "2.6", "2.6", static=True
+)

@@ -1,0 +1,93 @@
+"""MNN at high precision, after its converter."""
+
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
+from onnxpad._targets.limit import IMAGE, VOLUME, Effect, Limit, Runtime, axes_case, pad_case
+
+_LIMITS = (
+    Limit(
+        "unsupported-mode",
+        c.mode_is(Mode.WRAP),
+        Effect.REFUSED,
+        "MNN has no wrap mode.",
+        pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2"),
+    ),
+    Limit(
+        "axes-mishandled",
+        c.has(Trait.AXES),
+        Effect.CRASH,
+        "MNN does not read `axes`, and may crash.",
+        axes_case(),
+    ),
+    Limit(
+        "negative-amounts",
+        c.NEGATIVE,
+        Effect.WRONG_VALUES,
+        "MNN gets negative amounts wrong, or crashes.",
+        pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,2"),
+    ),
+    Limit(
+        "oversize-reflect",
+        c.OVERSIZE_REFLECT,
+        Effect.WRONG_VALUES,
+        "MNN reflects wrongly by the axis's length or more.",
+        pad_case("reflect", IMAGE, "0,0,0,6,0,0,0,0"),
+    ),
+    Limit(
+        "unsupported-rank",
+        c.mode_is(Mode.EDGE, Mode.REFLECT) & c.rank_above(4) & c.pads_before_last(3),
+        Effect.WRONG_VALUES,
+        "At rank 5, MNN pads the channels only with a constant.",
+        pad_case("edge", VOLUME, "0,1,1,1,1,0,1,1,1,1"),
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & (w.MORE_AT_END | (w.UNEVEN & w.OVERHANG)),
+        Effect.WRONG_VALUES,
+        "MNN's average counts the end's padding by the beginning's.",
+        w.case("AveragePool", "5,5", "kernel_shape=[2,2], pads=[0,0,1,1], count_include_pad=1"),
+    ),
+    Limit(
+        "same-padding",
+        w.SAME_LOWER & w.UNEVEN,
+        Effect.WRONG_VALUES,
+        "MNN takes SAME_LOWER for SAME_UPPER.",
+        w.case("MaxPool", "5,5", 'kernel_shape=[2,2], auto_pad="SAME_LOWER"'),
+    ),
+    Limit(
+        "same-padding",
+        w.SAME
+        & (
+            (w.CONV & ((w.PADDED & ~w.dimensions(2)) | w.same_falls_short(2)))
+            | (w.TRANSPOSED & (w.SPREAD | w.OUTPUT_PADDING))
+        ),
+        Effect.WRONG_VALUES,
+        "MNN gets SAME right only on a plain convolution of two dimensions.",
+        w.case("Conv", "4,4,4", 'kernel_shape=[3,3,3], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "ceil-mode",
+        w.DROPS_LAST_WINDOW | (w.VALID & w.OVERHANG),
+        Effect.WRONG_VALUES,
+        "MNN keeps a last window that starts in the padding, and ignores ceil_mode under VALID.",
+        w.LAST_WINDOW_CASE,
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_SHAPE,
+        Effect.WRONG_VALUES,
+        "MNN crops the wrong part to reach ConvTranspose's output_shape.",
+        w.case("ConvTranspose", "4,4", "kernel_shape=[2,2], output_shape=[4,4]"),
+    ),
+    Limit(
+        "pad-exceeds-kernel",
+        w.CONV & w.READS_ONLY_PADDING & ~w.GROUPED,
+        Effect.WRONG_VALUES,
+        "MNN can get a convolution wrong if some window reads only padding.",
+        w.case("Conv", "9,9", "kernel_shape=[5,5], pads=[5,2,3,4]"),
+    ),
+)
+
+RUNTIME = Runtime("mnn", "MNN", "measured", _LIMITS, "3.6", "3.6", static=True)

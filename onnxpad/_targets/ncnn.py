@@ -1,0 +1,113 @@
+"""ncnn, in float32, after its converter pnnx."""
+
+from onnxpad._meaning.op import Trait
+from onnxpad._meaning.pad import Mode
+from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
+from onnxpad._targets.limit import IMAGE, VOLUME, Effect, Limit, Runtime, axes_case, case, pad_case
+
+_LIMITS = (
+    Limit(
+        "wrap-gives-zeros",
+        c.mode_is(Mode.WRAP),
+        Effect.WRONG_VALUES,
+        "ncnn pads with zeros for wrap, with no error.",
+        pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2"),
+    ),
+    Limit(
+        "axes-mishandled",
+        c.has(Trait.AXES),
+        Effect.REFUSED,
+        "pnnx does not read `axes`.",
+        axes_case(),
+    ),
+    Limit(
+        "unsupported-mode",
+        c.PAD & c.has(Trait.NO_MODE),
+        Effect.REFUSED,
+        "pnnx needs a Pad to state its mode, even the default.",
+        case(
+            f"({IMAGE} x) => (float[?,?,?,?] y) <int64[8] p = {{0,0,0,1,0,0,0,1}}> {{ y = Pad (x, p) }}"
+        ),
+    ),
+    Limit(
+        "negative-amounts",
+        c.NEGATIVE,
+        Effect.REFUSED,
+        "ncnn does not crop in a Pad.",
+        pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,0"),
+    ),
+    Limit(
+        "oversize-reflect",
+        c.OVERSIZE_REFLECT,
+        Effect.CRASH,
+        "ncnn reads stray memory, or crashes, on reflecting by the axis's length or more.",
+        pad_case("reflect", IMAGE, "0,0,0,6,0,0,0,0"),
+    ),
+    Limit(
+        "unsupported-rank",
+        c.mode_is(Mode.EDGE, Mode.REFLECT) & c.rank_above(4) & c.pads_before_last(3),
+        Effect.WRONG_VALUES,
+        "At rank 5, ncnn pads the channels only with a constant.",
+        pad_case("edge", VOLUME, "0,1,0,0,0,0,1,0,0,0"),
+    ),
+    Limit(
+        "uneven-pads",
+        (w.AVERAGE | w.TRANSPOSED) & w.UNEVEN & ~w.SAME & ~w.OUTPUT_SHAPE,
+        Effect.REFUSED,
+        "pnnx does not convert an AveragePool or a ConvTranspose with uneven pads.",
+        w.case("AveragePool", "5,5", "kernel_shape=[2,2], pads=[0,0,1,1]"),
+    ),
+    Limit(
+        "uneven-pads",
+        w.MAX_POOL & w.UNEVEN & ~w.SAME,
+        Effect.WRONG_VALUES,
+        "ncnn gives a MaxPool with uneven pads a wrong shape.",
+        w.case("MaxPool", "5,5", "kernel_shape=[2,2], pads=[1,1,0,0]"),
+    ),
+    Limit(
+        "same-padding",
+        w.POOL & w.SAME,
+        Effect.WRONG_VALUES,
+        "pnnx gets most pools with SAME wrong.",
+        w.case("AveragePool", "5,5", 'kernel_shape=[3,3], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "same-padding",
+        (w.CONV & (w.SAME_LOWER | (w.SAME & w.DILATED))) | (w.TRANSPOSED & (w.SAME | w.VALID)),
+        Effect.REFUSED,
+        "pnnx does not convert SAME_LOWER or dilated SAME on Conv, or any auto_pad on ConvTranspose.",
+        w.case("Conv", "5,5", 'kernel_shape=[3,3], auto_pad="SAME_LOWER"'),
+    ),
+    Limit(
+        "ceil-mode",
+        w.DROPS_LAST_WINDOW,
+        Effect.WRONG_VALUES,
+        "With ceil_mode, ncnn keeps a last window that starts in the padding.",
+        w.LAST_WINDOW_CASE,
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG,
+        Effect.WRONG_VALUES,
+        "ncnn's average counts the overhang that ceil_mode adds.",
+        w.CEILED_AVERAGE_CASE,
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_SHAPE & w.PADDED,
+        Effect.WRONG_VALUES,
+        "pnnx ignores ConvTranspose's output_shape.",
+        w.OUTPUT_SHAPE_CASE,
+    ),
+)
+
+RUNTIME = Runtime(
+    "ncnn",
+    "ncnn, converted by pnnx",
+    "measured",
+    _LIMITS,
+    "1.0.20261020",
+    "1.0.20261020",
+    static=True,
+)

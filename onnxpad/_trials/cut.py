@@ -1,0 +1,299 @@
+"""Cuts a site out of its model, with a patch in place, as a small model of its own.
+
+    ... -> Transpose -> Pad -> Conv -> Relu -> ...        x -> Transpose -> Pad -> Conv -> y
+
+The nodes are the model's own and the patch's own, at the model's opset. Whatever works out amounts
+comes along. Weights are left as blanks, and names follow from the structure, so that sites which are
+alike give the same bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxpad._analysis import folding
+from onnxpad._analysis.symbols import Integer
+from onnxpad._analysis.values import Facts
+from onnxpad._edit.names import MARK, site_label
+from onnxpad._edit.patch import Operand, Patch, Piece
+from onnxpad._files.convert import name_of
+from onnxpad._meaning.window import Window
+from onnxpad._read.constant_blocks import MOST_READ
+from onnxpad._read.describe import TRANSPARENT, data_inputs
+from onnxpad._read.site import Site
+from onnxpad._read.windows import is_window, window_of
+
+Dims = tuple[Integer, ...]
+
+_MOST_NODES = 2048
+_MOST_ENDS = 4
+_ON_THE_WAY = (*TRANSPARENT, "Transpose", "QuantizeLinear", "DequantizeLinear")
+# By operator and position, the inputs whose values say nothing about padding.
+_BLANKS = {
+    **{op: {1: "weight", 2: "bias"} for op in ("Conv", "ConvTranspose")},
+    "ConvInteger": {1: "weight"},
+    "QLinearConv": {1: "scale", 3: "weight", 4: "scale", 6: "output scale", 8: "bias"},
+}
+
+
+class Entangled(Exception):
+    """The site cannot be cut out, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """`content` is what an integer input holds in the model, as far as that is known."""
+
+    name: str
+    dtype: np.dtype[Any]
+    dims: Dims
+    content: tuple[Integer, ...] | None
+
+
+@dataclass(frozen=True)
+class Blank:
+    name: str
+    role: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fan_in: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`graph` has no inputs yet, and ends in `y`. `tensors` are the sizes of what it makes."""
+
+    graph: bytes
+    inputs: tuple[Input, ...]
+    blanks: tuple[Blank, ...]
+    tensors: tuple[Dims, ...]
+    windows: tuple[tuple[Window, Dims], ...]
+    computes: bool
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Which of the model's nodes are cut out, and the value that is looked at."""
+
+    inside: frozenset[ir.Node]
+    end: ir.Value
+
+
+def alone(site: Site, patch: Patch) -> list[Extent]:
+    """The site with no neighbours but those that the patch replaces."""
+    inside = frozenset((*site.nodes, *patch.absorbs, *patch.replacements))
+    ends = (value for node in patch.replacements or [site.last] for value in node.outputs)
+    return [Extent(inside, end) for end in ends if end.name][:_MOST_ENDS]
+
+
+def with_neighbours(site: Site, patch: Patch) -> list[Extent]:
+    """With what an optimiser may fuse it with, and the other nodes that we wrote for it."""
+    core = alone(site, patch)[0].inside
+    before = set(_upstream(core, site))
+    paths = [] if site.last not in (patch.replacements or [site.last]) else [*_downstream(site, [])]
+    if not paths:
+        return [Extent(core | before, each.end) for each in alone(site, patch)]
+    return [Extent(core | before | {*path}, path[-1].outputs[0]) for path in paths[:_MOST_ENDS]]
+
+
+def _is_kin(node: ir.Node, site: Site) -> bool:
+    is_ours = MARK in name_of(node) or MARK in name_of(site.last)
+    return is_ours and node.graph is site.last.graph and site_label(node) == site.label
+
+
+def _upstream(core: Collection[ir.Node], site: Site) -> Iterator[ir.Node]:
+    seen, pending = set(core), list(core)
+    while pending:
+        for node in filter(None, (value.producer() for value in data_inputs(pending.pop()))):
+            if node not in seen and _is_kin(node, site):
+                pending.append(node)
+            elif node in seen or node.op_type != "Transpose" or is_window(site.last):
+                continue
+            seen.add(node)
+            yield node
+
+
+def _downstream(site: Site, path: list[ir.Node]) -> Iterator[list[ir.Node]]:
+    """Each run of nodes from the site to a window, a Transpose or the last that we wrote for it."""
+    value, is_past = (path or [site.last])[-1].outputs[0], any(map(is_window, (site.last, *path)))
+    for reader in dict.fromkeys(reader for reader, _ in value.uses()):
+        is_kin = _is_kin(reader, site)
+        is_next = not is_past and (is_window(reader) or reader.op_type in _ON_THE_WAY)
+        if reader.graph is not site.last.graph or reader.op_type == "Shape" or not reader.outputs:
+            continue
+        if is_kin and len(path) < 64:  # its kin have one end, however many ways lead there
+            yield next(_downstream(site, [*path, reader]), [*path, reader])
+            return
+        if is_next and len(path) < 8:
+            farther = [*_downstream(site, [*path, reader])]
+            is_end = is_window(reader) or reader.op_type == "Transpose"
+            yield from farther or [[*path, reader]] * is_end
+
+
+_Key = tuple[Piece | None, ir.Value]
+
+
+def cut(extent: Extent, site: Site, dims: Dims, patch: Patch | None, facts: Facts) -> Cut:
+    """`dims` stand for those of the site's source if its rank is unknown. Raises Entangled."""
+    return _Cutter(extent, site, dims, patch.replacements if patch else {}, facts).cut()
+
+
+class _Cutter:
+    def __init__(
+        self, extent: Extent, site: Site, dims: Dims, new: Mapping[ir.Node, Operand], facts: Facts
+    ) -> None:
+        self._extent, self._site, self._dims = extent, site, dims
+        self._new, self._facts = new, facts
+        self._graph = onnx.GraphProto(name="trial")
+        self._names: dict[_Key, str] = {}
+        self._inputs: list[Input] = []
+        self._blanks: list[Blank] = []
+        self._constants: dict[bytes, str] = {}
+        self._roles: dict[ir.Value, tuple[str, Window]] = {}
+        self._windows = []
+        for node in sorted(filter(is_window, extent.inside), key=lambda node: node.op_type):
+            if (window := window_of(node, facts)) is None:
+                raise Entangled("what its operator means is not known")
+            self._windows.append((window, facts[node.inputs[0]].dims or dims))
+            for index, role in _BLANKS.get(node.op_type, {}).items():
+                value = node.inputs[index] if index < len(node.inputs) else None
+                if value and value.producer() not in extent.inside:
+                    self._roles[value] = role, window
+
+    def cut(self) -> Cut:
+        end = self._resolve(None, self._extent.end)
+        pending = [end]
+        while pending:
+            if len(self._names) + len(pending) > _MOST_NODES:
+                raise Entangled("it takes too many nodes")
+            piece, value = key = pending[-1]
+            node = None if key in self._names else self._maker(key)
+            operands = [v and self._resolve(piece, v) for v in self._operands(piece, node)]
+            if missing := [k for k in operands if k and k not in self._names]:
+                pending += missing[::-1]
+            elif node is not None:
+                self._add(piece, node, [self._names[k] if k else "" for k in operands], end)
+            elif pending.pop() not in self._names:
+                self._names[key] = self._leaf(piece, value)
+        if self._names[end] != "y":
+            self._graph.node.add(op_type="Identity", input=[self._names[end]], output=["y"])
+        made = (self._facts[value].dims for node in self._extent.inside for value in node.outputs)
+        computes = bool(self._windows) or any("Linear" in n.op_type for n in self._graph.node)
+        parts = (self._inputs, self._blanks, filter(None, made), self._windows)
+        return Cut(self._graph.SerializeToString(), *map(tuple, parts), computes)  # type: ignore[arg-type, call-arg]
+
+    def _resolve(self, piece: Piece | None, value: ir.Value) -> _Key:
+        """What stands there once the patch is in place."""
+        while True:
+            operand: Operand
+            if piece is not None and value.is_graph_input():
+                operand, index = piece.inputs[str(value.name)], 0
+            elif piece is None and (node := value.producer()) in self._new:
+                operand, index = self._new[node], value.index() or 0  # type: ignore[index]
+            else:
+                return piece, value
+            if isinstance(operand, Piece):
+                piece, value = operand, operand.graph.outputs[index]
+            else:
+                piece, value = None, operand
+
+    def _operands(self, piece: Piece | None, node: ir.Node | None) -> list[ir.Value | None]:
+        return [] if node is None else list(node.inputs) if piece else self._facts.inputs(node)
+
+    def _maker(self, key: _Key) -> ir.Node | None:
+        """The node that makes the value in the cut, or None if it comes from outside."""
+        piece, value = key
+        node, facts = value.producer(), self._facts
+        if piece is not None or node is None:
+            return node
+        if node in self._extent.inside and node.op_type != "Constant":
+            return node
+        is_open = facts[value].content is not None and facts[value].constant is None
+        if not is_open or node.domain or value is self._site.source or value in self._roles:
+            return None
+        are_small = all(v is None or facts[v].content is not None for v in facts.inputs(node))
+        return (
+            node
+            if node.op_type == "Shape" or (node.op_type in folding.FOLDABLE and are_small)
+            else None
+        )
+
+    def _add(self, piece: Piece | None, node: ir.Node, inputs: list[str], end: _Key) -> None:
+        for value in node.outputs:
+            name = "y" if (piece, value) == end else f"t{len(self._graph.node)}_{value.index()}"
+            self._names[piece, value] = name if value.name else ""
+        given = (
+            {k: a.value for k, a in node.attributes.items()}
+            if piece
+            else self._facts.attributes(node)
+        )
+        if None in given.values():
+            raise Entangled("its attributes are set by the callers of its function")
+        attributes = ir.convenience.convert_attributes(
+            {k: v for k, v in sorted(given.items()) if v != ()}
+        )
+        self._graph.node.add(
+            name=f"n{len(self._graph.node)}",
+            op_type=node.op_type,
+            domain=node.domain or None,
+            input=inputs,
+            output=[self._names[piece, value] for value in node.outputs if value.name],
+            attribute=map(ir.serde.serialize_attribute, attributes),
+        )
+
+    def _leaf(self, piece: Piece | None, value: ir.Value) -> str:
+        if piece is not None:
+            assert value.const_value is not None
+            array = value.const_value.numpy()
+            return self._constant(
+                array.astype(object) if value.dtype == ir.DataType.STRING else array
+            )
+        if value in self._roles:
+            return self._blank(value, *self._roles[value])
+        # A runtime would fold away a site that reads constants alone, and so not be tried.
+        is_data = value is self._site.source and all(
+            op.pad is None or op.pad.is_fixed for op in self._site.ops
+        )
+        if not is_data and (stored := self._facts.stored(value, MOST_READ)) is not None:
+            return self._constant(stored)
+        fact, name = self._facts[value], f"x{len(self._inputs) or ''}"
+        is_integers = fact.content is not None and fact.dtype in folding.INDEX_BITS
+        content = (
+            tuple(fact.content.flat) if is_integers and value is not self._site.source else None
+        )  # type: ignore[union-attr]
+        dims = fact.dims
+        if dims is None:
+            dims = () if value is getattr(self._site, "fill", None) else self._dims
+        dtype = fact.dtype or self._facts[self._site.output].dtype or ir.DataType.FLOAT
+        self._inputs.append(Input(name, dtype.numpy(), dims, content))
+        return name
+
+    def _constant(self, array: Any) -> str:
+        tensor = onnx.numpy_helper.from_array(np.asarray(array))
+        key = tensor.SerializeToString()
+        if key not in self._constants:
+            tensor.name = self._constants[key] = f"c{len(self._constants)}"
+            self._graph.initializer.append(tensor)
+        return self._constants[key]
+
+    def _blank(self, value: ir.Value, role: str, window: Window) -> str:
+        fact, groups = self._facts[value], window.get("group", 1)
+        weight = window.weight or (None,) * len(window.shape)
+        channels = window.shape[1] or groups
+        guess = (channels, 1) if window.op == "ConvTranspose" else (groups, channels // groups)
+        whole = (
+            *(n or m for n, m in zip(weight, guess, strict=False)),
+            *(s.kernel for s in window.spans),
+        )
+        outputs = whole[1] * groups if window.op == "ConvTranspose" else whole[0]
+        shape = whole if role == "weight" else (outputs,) if role == "bias" else fact.shape or ()
+        dtype = fact.dtype.numpy() if fact.dtype else window.dtype or np.dtype(np.float32)
+        name, fan_in = f"w{len(self._blanks)}", int(np.prod(whole[1:]))
+        self._blanks.append(Blank(name, role, dtype, tuple(n or 1 for n in shape), fan_in))
+        return name

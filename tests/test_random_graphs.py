@@ -1,0 +1,87 @@
+"""Whole graphs, fixed with verification off, and compared before and after."""
+
+import numpy as np
+import onnx
+import onnx.inliner
+import pytest
+from graphs import SWEEP, fix
+from random_graphs import random_graph
+
+import onnxpad
+from onnxpad._runtime.job import Job
+from onnxpad._trials.compare import distance
+from onnxpad._trials.reference import Evaluator
+
+OPTIONS = [
+    {},
+    {"custom_op": True},
+    {"target": "ort-cpu@1.20"},
+    {"target": "portable"},
+    {"target": ["ort-web", "tract"], "any_size": True},
+    {"target": "openvino", "opset": 21},
+]
+SIZES = [(1, 7, 8), (2, 10, 13), (0, 9, 9), (1, 2, 1), (1, 3, 3), (1, 0, 6), (1, 6, 0)]
+
+
+def by_definition(model, feeds):
+    """None where the model has no meaning, or a window holds nothing but padding."""
+    try:
+        y = Evaluator(onnx.inliner.inline_local_functions(model))(feeds)
+    except (ValueError, IndexError, TypeError, RuntimeError, ZeroDivisionError):
+        return None
+    return y
+
+
+def inputs_for(model, report):
+    """Those that the report does not rule out. It may speak of an axis inside the model."""
+    least = max(
+        (f.least_length or 0 for f in report.findings if f.code != "breaks-other-target"), default=0
+    )
+    is_inside = any(f.least_length and not f.dims for f in report.findings)
+    dims = model.graph.input[0].type.tensor_type.shape.dim
+    shapes = {
+        tuple(dim.dim_value or size for dim, size in zip(dims, (b, 2, h, w), strict=True))
+        for b, h, w in [*SIZES, (1, 41, 43)]
+    }
+    for shape in sorted(shapes):
+        if min(shape[2:]) >= least + 40 * is_inside:
+            yield {"x": np.random.default_rng(shape).integers(-9, 9, shape).astype("f4")}
+
+
+def faults(seed, worker, library):
+    model, options = random_graph(seed), OPTIONS[seed % len(OPTIONS)]
+    try:
+        result = fix(model, **options)
+    except onnxpad.OnnxPadError as error:
+        if "is invalid" not in str(error) and "opset" not in options:
+            yield str(error)
+        return
+    if fix(result.model, **options).model != result.model:
+        yield "a second fix changes it"
+    is_for_us = "target" not in options and result.report.ok and result.report.opset_after < 23
+    for feeds in inputs_for(model, result.report):
+        wanted, shape = by_definition(model, feeds), feeds["x"].shape
+        if wanted is None:
+            continue
+        got = by_definition(result.model, feeds)
+        yield None if got is not None and distance(got, wanted) < 1e-5 else f"differs at {shape}"
+        if is_for_us and np.isfinite(wanted).all():
+            old, new = (
+                worker.run(Job(m.SerializeToString(), feeds, library=library))
+                for m in (model, result.model)
+            )
+            was_right = not old.failure and distance(old.outputs[0], wanted) < 1e-5
+            if new.failure and was_right:
+                yield f"refused at {shape}: {new.failure}"
+            elif not new.failure and wanted.size and distance(new.outputs[0], wanted) > 1e-5:
+                yield f"wrong on onnxruntime at {shape}"
+
+
+@pytest.mark.parametrize("first", range(0, 120 * SWEEP, 60))
+def test_random_graphs_keep_their_meaning(runtime, library, first):
+    seeds = range(first, first + 60)
+    outcomes = [
+        (seed, fault) for seed in seeds for fault in faults(seed, runtime("ort-cpu"), library)
+    ]
+    assert [outcome for outcome in outcomes if outcome[1]] == []
+    assert len(outcomes) > 80
