@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-
 from onnxpad._forms.choice import Goal, choose, objections_to
+
 from onnxpad._meaning.op import Op, Trait
-from onnxpad._meaning.pad import ONNX_MODES, LONGEST, Axis, Mode, Pad, RunTime
+from onnxpad._meaning.pad import LONGEST, ONNX_MODES, Axis, Mode, Pad, RunTime
 from onnxpad._targets import RUNTIMES, Target
 from onnxpad._targets.limit import Effect
 from onnxpad._targets.listing import table

@@ -5,6 +5,7 @@ import runtimes
 from graphs import feeds_for, parse
 
 import onnxpad
+from onnxpad._meaning import pad
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import Worker
 
@@ -74,3 +75,32 @@ def library(runtime):
         return str(onnxpad.library_path())
     except onnxpad.OnnxPadError as error:
         return runtimes.missing(str(error))
+
+
+@pytest.fixture
+def _a_border_reads_something(monkeypatch):
+    """Leaves out a stated limit: a border with nothing to read, which is then cropped away whole.
+
+    The definition gives an empty tensor there. A form may raise, as torch and onnxruntime do.
+    """
+    lenient = pad.why_invalid
+
+    def strict(mode, size, begin, end):
+        is_cut_first = mode is pad.Mode.WRAP
+        left = max(size + min(begin, end, 0), 0) if is_cut_first else size
+        return lenient(mode, size, begin, end) or lenient(mode, left, max(begin, end, 0), 0)
+
+    monkeypatch.setattr(pad, "why_invalid", strict)
+
+
+@pytest.fixture
+def installed(environment_of, monkeypatch):
+    """Makes a runtime the one that onnxpad finds from this process."""
+
+    def install(name):
+        for variable, value in environment_of(name).items():
+            monkeypatch.setenv(variable, value)
+            if variable == "PYTHONPATH":
+                monkeypatch.syspath_prepend(value)
+
+    return install

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._forms.catalogue import CUSTOM_OP, FORMS, build
-from onnxpad._meaning.pad import Mode, RunTime, apply, decode_fill, high, low, why_invalid
+from onnxpad._meaning import pad as meaning
+from onnxpad._meaning.pad import Mode, RunTime, apply, decode_fill, high, low
 from onnxpad._trials.samples import noise
 
 
@@ -69,7 +70,7 @@ def samples(pad, least_length=None, seed=0):
                 shape[axis.index] = max(length, least_length or 0)
             short |= shape[axis.index] < enough
             amounts.append((axis.index, begin, end))
-        if any(why_invalid(pad.mode, shape[index], begin, end) for index, begin, end in amounts):
+        if any(meaning.why_invalid(pad.mode, shape[i], begin, end) for i, begin, end in amounts):
             continue
         x = noise(tuple(shape), dtype, rng)
         fill = noise((), dtype, rng) if pad.fill is None else decode_fill(pad.fill, dtype)

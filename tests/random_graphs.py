@@ -1,4 +1,4 @@
-"""Seeded random whole graphs: pads in every spelling, among other operators and inside other graphs."""
+"""Seeded random whole graphs: pads in every spelling, among other operators and in subgraphs."""
 
 import itertools
 import random

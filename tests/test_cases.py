@@ -11,6 +11,7 @@ from random_pads import pad_model, random_pads
 from onnxpad._runtime.job import Job
 from onnxpad._targets import RUNTIMES
 from onnxpad._trials.compare import identical
+from onnxpad._trials.inputs import dynamic_axes
 from onnxpad._trials.reference import Evaluator
 
 CASES = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/cases/*.onnxtxt"))}
@@ -71,7 +72,14 @@ EXPORTED = ("export_cat", "export_circular", "export_conv", "export_geo", "expor
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith(EXPORTED)])
 def test_exported_padding_becomes_pad_nodes_alone(case):
-    assert {"Pad"} <= set(ops(fix(CASES[case]).model)) <= {"Pad", "Conv"}
+    dims = dict.fromkeys(dynamic_axes(parse(CASES[case])), (1, None))
+    assert {"Pad"} <= set(ops(fix(CASES[case], dims=dims).model)) <= {"Pad", "Conv"}
+
+
+def test_a_wrap_that_takes_an_empty_batch_is_not_made_a_pad_that_refuses_one():
+    result = fix(CASES["export_cat_wrap_legacy"])
+    assert "Pad" not in ops(result.model)
+    assert "kept-for-empty-input" in [finding.code for finding in result.report.findings]
 
 
 def test_a_roll_is_not_a_pad():

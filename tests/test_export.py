@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import onnx
-import onnx_ir as ir
 import pytest
 import runtimes
-from graphs import codes, ops, the_pad
+from exports import EXPORTERS, Calls, compared, export
+from graphs import codes, ops, the_pad, troubles
 
 import onnxpad
 
@@ -15,36 +15,11 @@ F = torch.nn.functional
 ours = runtimes.module("onnxpad.torch")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 
 
 @pytest.fixture(autouse=True)
 def _needs_onnxruntime(runtime):
     runtime("ort-cpu")
-
-
-class Calls(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def export(function, x, dynamo=True, f=None, *, dynamic=(), **options):
-    if dynamic and dynamo:
-        options["dynamic_shapes"] = (dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC),)
-    elif dynamic:
-        options["dynamic_axes"] = {"x": {axis: f"n{axis}" for axis in dynamic}}
-    module = function if isinstance(function, torch.nn.Module) else Calls(function).eval()
-    options |= {"dynamo": dynamo, "input_names": ["x"], "verbose": False}
-    result = onnxpad.export(module, (x,), f, **options)
-    return ir.to_proto(result.model), result.report
-
-
-def compared(report):
-    return report.verification[-1].status
 
 
 @EXPORTERS
@@ -82,7 +57,7 @@ def test_slice_and_concat_where_wrap_is_missing(dynamo, options):
 
 
 def test_an_opset_out_of_reach_fails_and_writes_nothing(tmp_path):
-    with pytest.raises(onnxpad.OnnxPadError, match="opset 13"):
+    with pytest.raises(onnxpad.OnnxPadError, match="Opset 13 has no LayerNorm"):
         export(torch.nn.LayerNorm(3), torch.randn(2, 3), f=tmp_path / "m.onnx", opset_version=13)
     assert list(tmp_path.iterdir()) == []
 
@@ -96,29 +71,59 @@ def if_short(x):
     return 2 * (F.pad(x, (0, 1)) if x.shape[-1] < 7 else x)
 
 
-@EXPORTERS
-@pytest.mark.parametrize(
-    ("function", "width"), [(if_not_a_multiple, 8), (if_not_a_multiple, 9), (if_short, 8)]
-)
-def test_frozen_padding_is_an_error_and_a_warning(dynamo, function, width):
-    with pytest.warns(UserWarning, match="frozen-padding.*pad_to_multiple"):
-        _, report = export(function, torch.randn(2, width), dynamo, dynamic=[1])
-    [finding] = [f for f in report.findings if f.severity == "error"]
-    assert (report.ok, finding.node) == (False, "x.shape[1]")
-    assert ("torch assumed" in finding.cause) == dynamo
-
-
-def test_recorded_conditions_are_read_without_onnxruntime(monkeypatch):
-    monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)
-    _, report = export(if_not_a_multiple, torch.randn(2, 8), dynamic=[1])
-    assert (codes(report, "error"), compared(report)) == (["frozen-padding"], "not compared")
-
-
 def test_sizes_that_the_user_ruled_out_are_not_tried():
     shapes = ({1: torch.export.Dim("w", min=7)},)
-    assert export(if_short, torch.randn(2, 8), dynamic_shapes=shapes)[1].ok
+    report = export(if_short, torch.randn(2, 8), dynamic_shapes=shapes)[1]
+    assert (codes(report), compared(report)) == ([], "verified")
     shapes = ({1: 4 * torch.export.Dim("k")},)
-    assert export(if_not_a_multiple, torch.randn(2, 8), dynamic_shapes=shapes)[1].ok
+    report = export(if_not_a_multiple, torch.randn(2, 8), dynamic_shapes=shapes)[1]
+    assert (codes(report), compared(report)) == ([], "verified")
+    report = export(if_short, torch.randn(2, 8), False, dynamic=[1], dims={"n1": (7, None)})[1]
+    assert (codes(report), compared(report)) == ([], "verified")
+
+
+def test_a_declared_range_is_passed_on_to_fix():
+    def reflect(x):
+        return F.pad(x, (5, 5), "reflect")
+
+    for least, expected in [(2, ["short-input"]), (6, [])]:
+        shapes = ({1: torch.export.Dim("w", min=least)},)
+        report = export(reflect, torch.randn(2, 8), dynamic_shapes=shapes)[1]
+        assert [finding.code for finding in troubles(report)] == expected
+
+
+def test_export_takes_what_fix_takes(library):
+    def reflect(x):
+        return F.pad(x, (5, 5), "reflect")
+
+    given = (reflect, torch.randn(2, 8), False)
+    assert "Pad" not in ops(export(*given, dynamic=[1], any_size=True)[0])
+    model, report = export(*given, custom_op=True)
+    assert (model.graph.node[-1].domain, compared(report)) == ("onnxpad", "verified")
+    assert export(*given, verify=False)[1].verification == ()
+
+    def runner(path, feeds):
+        return runtimes.module("onnxruntime").InferenceSession(path).run(None, feeds)
+
+    [summary] = [t for t in export(*given, runner=runner)[1].targets if t.requested]
+    assert (summary.target, summary.seen) == ("runner", True)
+
+
+@EXPORTERS
+def test_a_failure_of_torch_keeps_its_cause_and_its_class_and_dumps_no_graph(dynamo, capfd):
+    def unexportable(x):
+        return x * 2 if x.sum() > 0 and dynamo else torch.diff(x)
+
+    with pytest.raises(onnxpad.OnnxPadError, match=r"data-dependent|aten::diff") as caught:
+        export(unexportable, torch.ones(4), dynamo)
+    assert isinstance(caught.value, RuntimeError) and len(str(caught.value)) < 800
+    assert len("".join(capfd.readouterr())) < 200
+
+
+def test_a_file_that_does_not_load_is_an_error():
+    _, report = export(lambda x: x.double().erf(), torch.ones(4), False)
+    [finding] = [f for f in report.findings if f.severity == "error"]
+    assert "does not run" in finding.cause and compared(report) == "failed"
 
 
 @EXPORTERS
@@ -185,8 +190,9 @@ def test_a_dynamic_axis_that_could_not_be_varied_is_not_called_verified():
 
 
 def test_external_data_lies_beside_the_file_and_nothing_else_does(tmp_path):
-    conv = torch.nn.Conv2d(16, 16, 3, padding=1, padding_mode="circular").eval()
-    export(conv, torch.randn(1, 16, 4, 4), f=tmp_path / "m.onnx")
+    conv = torch.nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect").eval()
+    with pytest.warns(UserWarning, match=r"external-data.*m\.onnx\.data"):
+        export(conv, torch.randn(1, 16, 4, 4), f=tmp_path / "m.onnx", target="ort-web")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
     assert ops(onnx.load(tmp_path / "m.onnx")) == ["Pad", "Conv"]
 

@@ -132,7 +132,7 @@ def test_other_ops_keep_their_meaning_across_opsets(run):
 
 
 def test_an_opset_that_cannot_be_reached_is_an_error():
-    with pytest.raises(onnxpad.OnnxPadError, match="opset 13"):
+    with pytest.raises(onnxpad.OnnxPadError, match="Opset 13 has no Gelu"):
         fix(parse("(float[2] x) => (float[2] y) { y = Gelu (x) }", 20), opset=13)
 
 

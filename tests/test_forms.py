@@ -36,6 +36,7 @@ def test_every_form_that_the_table_passes_is_right(runtime, name):
     assert [outcome for outcome in outcomes if outcome[-1]] == []
 
 
+@pytest.mark.usefixtures("_a_border_reads_something")
 def test_every_form_matches_the_definition_at_every_sampled_length():
     tried = set()
     long = Pad(Mode.REFLECT, np.dtype("f4"), (40,), (Axis(0, 40, 37, 90),))

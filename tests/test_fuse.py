@@ -32,6 +32,7 @@ FUSED = {
     "max-of-bytes": padded("MaxPool <kernel_shape = [2,2]> (t)", dtype="uint8", to="uint8"),
 }
 REFUSED = [
+    ("may be empty", FUSED["max"]),
     ("not constant", padded("Conv (t, w)", extra=", int64[8] p")),
     ("not constant", padded("Conv (t, w)", extra=", float c")),
     ("crops", padded("Conv (t, w)", "0,0,-1,0,0,0,0,0")),
@@ -53,7 +54,7 @@ REFUSED = [
 
 @pytest.mark.parametrize("name", FUSED)
 def test_an_exact_fusion_is_made_and_verified(run, name):
-    result = fix(FUSED[name], verify=True)
+    result = fix(FUSED[name], verify=True, dims={"n": (1, None)})
     assert "Pad" not in ops(result.model)
     assert result.report.pads == {"found": 1, "fused": 1}
     assert {step.status for step in result.report.verification} == {"verified"}
@@ -62,7 +63,7 @@ def test_an_exact_fusion_is_made_and_verified(run, name):
 
 @pytest.mark.parametrize(("reason", "model"), REFUSED, ids=[reason for reason, _ in REFUSED])
 def test_each_refusal_gives_its_reason(reason, model):
-    result = fix(model)
+    result = fix(model, dims={"n": (int("empty" not in reason), None)})
     [finding] = [f for f in result.report.findings if f.code == "not-fused"]
     assert reason in finding.cause
     assert "Pad" in ops(result.model)

@@ -20,7 +20,7 @@ from onnxpad._targets.limit import Effect, Limit, Measured, pad_case
 MEASURED = [runtime for runtime in RUNTIMES.values() if runtime.evidence == "measured"]
 
 
-@pytest.mark.parametrize("name", runtimes.MEASURED)
+@pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.PHONES)
 def test_every_measured_row_is_true(runtime, name):
     rows = probe(runtime(name)).limits
     assert len(rows) > 5
@@ -29,7 +29,7 @@ def test_every_measured_row_is_true(runtime, name):
 
 @pytest.mark.parametrize("table", MEASURED, ids=lambda table: table.name)
 def test_every_row_has_a_case_that_meets_its_condition(table):
-    assert table.name in runtimes.MEASURED
+    assert table.name in runtimes.MEASURED + runtimes.PHONES
     for limit in table.limits:
         assert isinstance(limit.evidence, Measured)
         assert any(map(limit.when, ops_of_case(limit.evidence))), limit.cause
@@ -58,8 +58,9 @@ def test_the_command_probes_what_is_installed_and_names_what_is_not(runtime):
 
 def test_targets_from_source_are_labelled_wherever_they_are_shown():
     shown = command("targets").stdout.splitlines()
-    for name in ("ort-cuda", "tensorrt", "ort-coreml", "ort-directml", "ort-qnn", "ort-nnapi"):
+    for name in ("ort-cuda", "tensorrt", "ort-coreml", "ort-directml", "ort-nnapi"):
         assert any(line.startswith(name) and "from source, not run" in line for line in shown)
+    assert any(line.startswith("ort-qnn") and "in simulation" in line for line in shown)
 
 
 @pytest.mark.parametrize("release", ["1.24", "1.25", "1.32"])

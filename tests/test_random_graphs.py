@@ -77,6 +77,7 @@ def faults(seed, worker, library):
                 yield f"wrong on onnxruntime at {shape}"
 
 
+@pytest.mark.usefixtures("_a_border_reads_something")
 @pytest.mark.parametrize("first", range(0, 120 * SWEEP, 60))
 def test_random_graphs_keep_their_meaning(runtime, library, first):
     seeds = range(first, first + 60)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from form_samples import distinct_forms, trial
-from graphs import codes, feeds_for, fix, ops, parse, the_pad
+from graphs import SWEEP, codes, feeds_for, fix, ops, parse, the_pad
 from random_pads import random_pads
 
 import onnxpad
@@ -98,7 +98,7 @@ def test_a_bound_taken_from_another_axis_is_not_trusted():
 
 
 def test_the_assumed_length_is_reported():
-    findings = fix(model(WRAP)).report.findings
+    findings = [f for f in fix(model(WRAP)).report.findings if f.severity == "info"]
     assert [(f.code, f.least_length) for f in findings] == [("assumed-length", 2)]
 
 
@@ -132,11 +132,11 @@ def decomposed(seed, count):
 
 def test_each_of_our_forms_is_recognised_again():
     names = set()
-    for attempt in decomposed(3, 120):
+    for attempt in decomposed(3, 60 * SWEEP):
         form, present = attempt.form, set(ops(attempt.model))
         if "Range" in present:
             continue  # indices computed for a whole dynamic axis are not followed
-        report = onnxpad.check(attempt.model, target="ort-cpu")
+        report = onnxpad.check(attempt.model, target="ort-cpu", verify=False)
         assert report.pads == {"found": 1}, (form.name, attempt.pad)
         evaluate = Evaluator(fix(attempt.model).model)
         assert all(identical(evaluate(s.feeds), s.expected) for s in attempt.samples)

@@ -13,7 +13,8 @@ import runtimes
 from graphs import REFLECT, WRAP, command, feeds_for, fix, parse, troubles
 
 import onnxpad
-from onnxpad._runtime import blocked, profile
+from onnxpad._api import blocked
+from onnxpad._runtime import profile
 from onnxpad._runtime.job import Job
 from onnxpad._trials.compare import identical
 

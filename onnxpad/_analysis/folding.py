@@ -1,8 +1,8 @@
 """Evaluates the ops that exporters compute amounts with, on small tensors.
 
 An integer tensor is an array of objects, each an int or a Symbol, so a vector that is known in
-part is followed element by element. So is a float tensor that was cast from one: see `floats`.
-Other tensors are folded only when constant.
+part is followed element by element. So are a comparison of them, as 0 or 1, and a float tensor
+that was cast from one: see `floats`. Other tensors are folded only when constant.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis import floats
-from onnxpad._analysis.symbols import ARITHMETIC, Algebra, Integer, Symbol, bounds
+from onnxpad._analysis.symbols import ARITHMETIC, Algebra, Integer, Symbol, bounds, from_data
 from onnxpad._meaning.pad import Array
 
 MOST_ELEMENTS = 128
@@ -139,16 +139,6 @@ def _constant_of_shape(shape: Array, _: Inputs, attributes: Attributes) -> Array
     return np.broadcast_to(value, _small(integers(shape)))
 
 
-def _equal(a: Array, inputs: Inputs, _: Attributes) -> Array:
-    def same(x: Integer, y: Integer) -> bool:
-        if x == y or bounds(x)[1] < bounds(y)[0] or bounds(y)[1] < bounds(x)[0]:
-            return x == y
-        raise Unfoldable
-
-    compare = np.frompyfunc(same, 2, 1) if a.dtype == object else np.equal
-    return np.asarray(compare(a, np.asarray(inputs[1])), bool)
-
-
 def _only_element(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
     """A reduction of a vector of one element, which is how some exporters get a scalar."""
     if x.shape not in ((), (1,)) or attributes.get("noop_with_empty_axes"):
@@ -182,7 +172,6 @@ _MOVES: dict[str, Callable[[Array, Inputs, Attributes], Any]] = {
     "Tile": lambda x, inputs, _: np.tile(x, _small(integers(inputs[1]))),
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
-    "Equal": _equal,
     "Where": lambda _, inputs, __: np.where(*_present(inputs)),
     "ReduceProd": _only_element,
     "ReduceMax": _only_element,
@@ -205,6 +194,7 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "Round": np.rint,
 }
 _LOGIC: dict[str, Callable[..., Any]] = {
+    "Equal": np.equal,
     "Less": np.less,
     "Greater": np.greater,
     "LessOrEqual": np.less_equal,
@@ -232,7 +222,7 @@ def fold(
         _small(content.shape)
     except CANNOT_FOLD:
         return None
-    if dtype in _FLOATS and content.dtype == object:
+    if dtype in (*_FLOATS, ir.DataType.BOOL) and content.dtype == object:
         return (content.astype(dtype.numpy()) if is_constant(content) else content), dtype
     if dtype is None or (content.dtype == object) != (dtype in INDEX_BITS):
         return None
@@ -262,13 +252,18 @@ def _evaluate(
                     limit = as_content(np.array(limit, dtype.numpy()), dtype)
                 first = _evaluate(bound, [first, limit], [dtype], {}, algebra)[0]
         return first, dtype
+    if op in (*_LOGIC, "Where") and not all(
+        map(is_constant, _present(inputs)[: 1 if op == "Where" else 2])
+    ):
+        result = _each(functools.partial(_logic, algebra, op), *inputs)
+        return result, dtype if op == "Where" else ir.DataType.BOOL
     if op in _MOVES:
         if op == "ConstantOfShape":
             dtype = attributes["value"].dtype if "value" in attributes else ir.DataType.FLOAT
         result = np.asarray(_MOVES[op](first, inputs, attributes))
-        return result, ir.DataType.BOOL if op == "Equal" else dtype
+        return result, dtype
     operands = _present(inputs)
-    if op in _LOGIC and all(map(is_constant, operands)):
+    if op in _LOGIC:
         return np.asarray(_LOGIC[op](*operands), bool), ir.DataType.BOOL
     if dtype in INDEX_BITS:
         return _integer_arithmetic(op, operands, attributes, algebra, INDEX_BITS[dtype]), dtype
@@ -283,6 +278,26 @@ def _evaluate(
 def _each(function: Callable[..., Any], *operands: Any) -> Array:
     _small(np.broadcast_shapes(*map(np.shape, operands)))
     return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), object)
+
+
+def _logic(algebra: Algebra, op: str, *operands: Any) -> Integer:
+    """Of sizes alone: an amount that depends on data is better left whole."""
+    if any(isinstance(n, floats.Ratio | float) or from_data(n) for n in operands):
+        raise Unfoldable
+    do, (a, b, c) = (
+        algebra.apply,
+        [n if type(n) is Symbol else int(n) for n in (*operands, 0, 0)][:3],
+    )
+    if op == "Where":
+        return do("Add", c, do("Mul", a, do("Sub", b, c)))
+    if op in ("And", "Or"):
+        return do("Min" if op == "And" else "Max", a, b)
+    less, more = (do("Min", do("Max", do("Sub", *pair), 0), 1) for pair in ((b, a), (a, b)))
+    if op in ("Less", "Greater", "Xor"):
+        return {"Less": less, "Greater": more}.get(op, do("Max", less, more))
+    return do(
+        "Sub", 1, {"LessOrEqual": more, "GreaterOrEqual": less}.get(op, do("Max", less, more))
+    )
 
 
 def _integer_arithmetic(

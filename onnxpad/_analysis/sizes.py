@@ -211,12 +211,14 @@ def _sliced(
 def _reshape(node: Node) -> Dims:
     old, copies = node[0].dims, not node.given.get("allowzero")
     # A size that is zero only at run time copies too, but the tensor is then empty either way.
-    dims = [old and old[i] if n == 0 and copies else n for i, n in enumerate(node.vector(1))]
-    dims = [None if symbols.from_data(n) else n for n in dims]
+    asked = [
+        (old[i] if old else None) if n == 0 and copies else n for i, n in enumerate(node.vector(1))
+    ]
+    dims = [None if n is None or symbols.from_data(n) else n for n in asked]
     if -1 in dims:
         at = dims.index(-1)
-        others = dims[:at] + dims[at + 1 :]
-        dims[at] = None if old is None or None in others else _quotient(node, old, others)
+        others = [n for n in dims[:at] + dims[at + 1 :] if n is not None]
+        dims[at] = None if old is None or None in dims else _quotient(node, old, others)
     return dims
 
 

@@ -178,7 +178,7 @@ class Algebra:
 
 def _fits(span: tuple[int, int], bits: int, *, is_size: bool) -> bool:
     """No real size comes near 2**31, so one that is a small multiple of another fits in int32."""
-    most = 2 ** (bits - 1) * (1024 if is_size and bits == 32 else 1)
+    most = (1 << bits - 1) * (1024 if is_size and bits == 32 else 1)
     return -most <= span[0] and span[1] < most
 
 

@@ -71,7 +71,7 @@ class Facts:
         return all(shape is not None and None not in shape for shape in shapes)
 
     def inputs(self, node: ir.Node) -> list[ir.Value | None]:
-        """The node's inputs, with None for each that is left out, here or by a function's caller."""
+        """With None for each input that is left out, here or by a function's caller."""
         found = [None if self[value].absent else value for value in node.inputs]
         while found and found[-1] is None:
             found.pop()
@@ -178,7 +178,7 @@ class Facts:
             return ()
         if not node.domain and (fact := self._fold(node, given)):
             return [fact]
-        inputs = [value and self[value] for value in self.inputs(node)]
+        inputs = [self[value] if value else None for value in self.inputs(node)]
         known = [fact or _NOTHING for fact in inputs]
         op = "" if node.domain else node.op_type
         if op in sizes.SAME_AS_INPUT and known:

@@ -112,8 +112,8 @@ def what_it_is(model: onnx.ModelProto, targets: Sequence[Target]) -> Iterator[Fi
 
 def _suits(block: object) -> str:
     return (
-        f"This is a blocked file, from `fix --blocked`: only onnxruntime's CPU provider runs it, and "
-        f"only on a CPU with channel blocks of {printable(block)}."
+        f"This is a blocked file, from `fix --blocked`: only onnxruntime's CPU provider runs it, "
+        f"and only on a CPU with channel blocks of {printable(block)}."
     )
 
 

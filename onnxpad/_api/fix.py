@@ -100,7 +100,7 @@ def run_check(model: ModelLike, asked: Request, progress: Progress, *, everywher
         shown = (*goal.targets, *(findings.other_targets(goal.targets) if everywhere else ()))
         survey = rounds.read(source, goal)
         found, choices = findings.advised(
-            survey, replace(goal, targets=shown), verifier and verifier.trials
+            survey, replace(goal, targets=shown), verifier.trials if verifier else None
         )
         found += (*notes, *blocking.what_it_is(source.skeleton, shown))
         steps = [*verifier.of_sites(choices)] if verifier else []
@@ -132,7 +132,7 @@ def fixed(
     source, notes = for_static_targets(source, goal, inputs_for(source, asked))
     inputs = inputs_for(source, replace(asked, goal=replace(goal, ranges={})) if notes else asked)
     progress("Planning")
-    plan = rounds.make(source, goal, asked.opset, verifier and verifier.trials)
+    plan = rounds.make(source, goal, asked.opset, verifier.trials if verifier else None)
     told: list[Finding | Verification] = [*earlier, *outcome.findings(plan, goal), *notes]
     result = replace(source, skeleton=plan.skeleton)
     if asked.blocked:
@@ -185,11 +185,11 @@ def _report(
     sites: Sequence[Site],
     made: Sequence[Choice] | None,
 ) -> Report:
-    nodes = (sum(len(body.node) for body in protos.bodies(model)) for model in (before, after))
+    old, new = (sum(len(body.node) for body in protos.bodies(model)) for model in (before, after))
     pads, windows = (outcome.tally(sites, made, windows=which) for which in (False, True))
     return Report(
-        (), (), *nodes, protos.opset(before), protos.opset(after), pads=pads, windows=windows
-    )  # type: ignore[arg-type, call-arg, misc]
+        (), (), old, new, protos.opset(before), protos.opset(after), pads, windows=windows
+    )
 
 
 def _with(

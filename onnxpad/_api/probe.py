@@ -89,7 +89,7 @@ def _row(limit: Limit, case: Measured, release: Target, worker: Worker, error: f
         for found in objections_to(ops, [release])
         if (found.limit.effect is Effect.LEAVES_ACCELERATOR) == on_placement
     ]
-    expected = [limit.effect.value] if release.suffers(limit) else others or [_RIGHT]
+    expected = [limit.effect.value] if release.suffers(limit) else [*others, _RIGHT]
     # Values of its own, or stray memory might hold the right answer from the row before.
     rng = np.random.default_rng(list(limit.cause.encode()))
     model = case.model()

@@ -1,4 +1,4 @@
-"""The report of `fix`, `check` and `edit`: the verdict first, and all on one screen unless verbose."""
+"""The report of `fix`, `check` and `edit`: the verdict first, and on one screen unless verbose."""
 
 from __future__ import annotations
 

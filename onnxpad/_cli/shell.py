@@ -1,4 +1,4 @@
-"""What every command shares: exit statuses, JSON on failure, and streams that may not take it all."""
+"""What every command shares: exit statuses, JSON on failure, and streams that may be full."""
 
 from __future__ import annotations
 

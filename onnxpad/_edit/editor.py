@@ -81,7 +81,8 @@ class _Editor:
             case OwnFunction(function, calls):
                 self._call_a_copy(function, calls)
             case Declaration(value, dtype, shape):
-                value.type = value.type if dtype in (None, value.dtype) else ir.TensorType(dtype)  # type: ignore[arg-type]
+                if dtype is not None and dtype != value.dtype:
+                    value.type = ir.TensorType(dtype)
                 value.shape = shape
             case Opset(version):
                 self._set_opset(version)
@@ -255,7 +256,7 @@ class _Editor:
 
 def distinct_names(model: ir.Model) -> list[Name]:
     """onnxruntime refuses a graph in which two nodes have one name."""
-    found = []
+    found: list[Name] = []
     for graph in all_graphs(model):
         first: dict[str, ir.Node] = {}
         found += (

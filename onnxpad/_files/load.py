@@ -157,11 +157,11 @@ def _from_ir(model: ir.Model) -> tuple[onnx.ModelProto, Callable[[str], Path]]:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         key = files.setdefault((Path(tensor.base_dir), os.fspath(tensor.location)), str(len(files)))
-        about = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+        about: Any = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
         place = (key, tensor.offset, tensor.length)
         return ir.ExternalTensor(
             *place, tensor.dtype, shape=tensor.shape, name=tensor.name, **about
-        )  # type: ignore[arg-type]
+        )
 
     def locate(key: str) -> Path:
         folder, location = list(files)[int(key)]

@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -54,7 +55,7 @@ def with_explicit_pads(window: Window) -> Window:
     pairs = [_fixed_amounts(span) for span in window.spans]
     if None in pairs:
         raise Unavailable
-    changes = {}
+    changes: dict[str, Any] = {}
     if window.counts_padding and _overhangs(window):
         if any(sum(span.amounts(n)) for span in window.spans for n in span.sizes):
             raise Unavailable  # it counts some of its padding and not the rest
@@ -202,7 +203,8 @@ def as_pad(b: Builder, window: Window) -> Pad:
         )
     pad = _pad(window, pairs)
     if values:
-        b.use_amounts(pad.amounts, b.vector([values.get(a, a) for a in pad.amounts]))  # type: ignore[misc]
+        amounts = [a if isinstance(a, int) else values[a] for a in pad.amounts]
+        b.use_amounts(pad.amounts, b.vector(amounts))
     return pad
 
 

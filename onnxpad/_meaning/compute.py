@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,7 @@ def convolve(window: Window, x: Array, w: Array) -> Array:
     groups = window.get("group", 1)
     w = w.astype(x.dtype).reshape(groups, len(w) // groups, *w.shape[1:])
     y = sum(
-        np.ascontiguousarray(w[(..., *tap)]) @ _rows(under, groups)
-        for tap, under in _taps(window, x, np.zeros((), x.dtype))
+        _at(w, tap) @ _rows(under, groups) for tap, under in _taps(window, x, np.zeros((), x.dtype))
     )
     return np.reshape(y, (len(x), groups * w.shape[1], *_lengths(window, x)))
 
@@ -34,9 +33,14 @@ def convolve_transposed(window: Window, x: Array, w: Array) -> Array:
     full = [n + s.begin + s.end for s, n in zip(spans, _lengths(window, x), strict=True)]
     y = np.zeros((len(x), groups * w.shape[1], *full), x.dtype)
     for tap in np.ndindex(w.shape[3:]):
-        share = np.ascontiguousarray(w[(..., *tap)]) @ _rows(x, groups)
+        share = _at(w, tap) @ _rows(x, groups)
         y[_every_stride(window, tap, sizes)] += share.reshape(*y.shape[:2], *sizes)
-    return y[(..., *(slice(s.begin, n - s.end) for s, n in zip(spans, full, strict=True)))]
+    return _at(y, [slice(s.begin, n - s.end) for s, n in zip(spans, full, strict=True)])
+
+
+def _at(x: Array, last_axes: Iterable[int | slice]) -> Array:
+    index: Any = (..., *last_axes)
+    return np.ascontiguousarray(x[index])
 
 
 def pool(window: Window, x: Array) -> Array:

@@ -212,7 +212,7 @@ def read(
     )
     same, ceil = auto if auto in (UPPER, LOWER) else "", bool(given.get("ceil_mode"))
     spans = [
-        Span(*column, same=same, ceil=ceil, least=least[i] if least else 0)
+        replace(Span(*column), same=same, ceil=ceil, least=least[i] if least else 0)
         for i, column in enumerate(columns)
     ]
     if op == "ConvTranspose":

@@ -112,7 +112,7 @@ class Amounts:
         """CenterCropPad states the sizes that it wants, and no node holds its amounts."""
         b, node, rank = Builder(self._facts.opset), site.last, len(site.sizes or ())
         wanted = b.cast(b.input("wanted"), np.dtype(np.int64))
-        amounts: list[Int] = [0] * 2 * rank
+        amounts: list[Int] = [0] * (2 * rank)
         for i, axis in enumerate(
             a % rank for a in self._facts.attributes(node).get("axes", range(rank))
         ):
@@ -128,7 +128,7 @@ class Amounts:
         return is_vector and fact.content is not None and (*fact.content,) == amounts
 
     def _is_plain(self, value: ir.Value) -> bool:
-        """Whether it is a Concat, or a few of them, of stored constants and of vectors with none."""
+        """Whether it is a few Concats of stored constants and of vectors with none."""
         pending, first = [value], value.producer()
         for count, part in enumerate(pending):
             content, node = self._facts[part].content, part.producer()

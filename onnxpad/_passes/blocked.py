@@ -107,10 +107,11 @@ def _blocked(
     site: PadSite, facts: Facts, block: int, *, is_needed: bool
 ) -> tuple[Operand, int] | None:
     """The site's input as [N, C/b, H, W, b], and C."""
-    maker, x = site.source.producer(), None
+    maker, channels = site.source.producer(), (site.pad.shape or (0, 0))[1]
+    x: Operand | None = None
     if maker is not None and _is(maker, "ReorderOutput"):
         x, channels = maker.inputs[0], maker.attributes.get_int("channels")
-    elif is_needed and (channels := (site.pad.shape or (0, 0))[1]):
+    elif is_needed:
         x = _reorder("ReorderInput", site.source, facts)  # whole blocks are quicker to pad
     if x is None or not channels:
         return None
@@ -134,7 +135,9 @@ def _padded(site: PadSite, x: Operand, channels: int, block: int, facts: Facts) 
     form = build(name, replace(pad, dtype=np.dtype(np.float32), shape=shape), facts.opset)
     if form is None:
         return "its opset has no such Pad"
-    inputs: dict[str, Operand] = {"x": x} | ({"fill": site.fill} if site.fill else {})  # type: ignore[assignment]
+    inputs: dict[str, Operand] = {"x": x}
+    if site.fill:
+        inputs["fill"] = site.fill
     if not pad.is_fixed and (amounts := site.last.inputs[1]):
         b = Builder(facts.opset)  # the block's amounts are the batch's, which are zero
         graph = b.finish(b.op("Gather", b.x, int64s([0, 1, 2, 3, 0, 4, 5, 6, 7, 0]))).graph

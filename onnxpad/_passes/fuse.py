@@ -81,16 +81,16 @@ def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
         raise _Refusal("the op works out its own padding from the size of its input")
     if pad.fill != window.fill:
         raise _Refusal("the op's own padding does not act as this fill does")
-    for axis in pad.axes:
-        span = window.spans[axis.index - 2]
-        if axis.size is None and not axis.least and axis.fixed and span.length(sum(axis.fixed)) > 0:
-            raise _Refusal("the axis may be empty, which only the Pad takes")
     try:
         fused = window.after(pad, same)
     except Undefined:
         raise _Refusal("the amounts are too large") from None
     if window.op in POOLS:
         _require_plain_pool(window, fused)
+    for axis in pad.axes:
+        span = window.spans[axis.index - 2]
+        if axis.size is None and not axis.least and axis.fixed and span.length(sum(axis.fixed)) > 0:
+            raise _Refusal("without --dim the axis may be empty, which only the Pad takes")
     return fused
 
 

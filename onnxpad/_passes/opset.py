@@ -121,7 +121,7 @@ def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Piece
         if not _is_default(draft.given.pop(name), old.attributes.get(name)):
             raise Unavailable
     gaps = [
-        p.option.name == "Single" and v is None
+        p.option == p.option.Single and v is None
         for p, v in zip(new.inputs, draft.inputs, strict=False)
     ]
     fits = new.min_input <= len(draft.inputs) <= new.max_input and not any(gaps)
@@ -234,7 +234,7 @@ def _written(draft: _Draft, opset: int) -> Piece:
     ]
     if draft.flattens:
         heir = b.node(node.op_type, [b.op("Flatten", inputs[0], **draft.given)], {"axis": 1})
-        keep = {"allowzero": 1} if opset >= 14 else {}
+        keep: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
         outputs = [b.op("Reshape", heir.outputs[0], b.op("Shape", inputs[0]), **keep)]
     else:
         heir = b.node(node.op_type, inputs, draft.given, outputs=len(node.outputs))

@@ -40,7 +40,7 @@ def written(
     operands = facts.inputs(node)[1:]
     place = Around(around.traits & OF_THE_PLACE)
     form = windows.build(name, window, tuple(map(bool, operands)), facts.opset, place)
-    return form and (piece(form, window, node, x, facts), form.ops)
+    return (piece(form, window, node, x, facts), form.ops) if form else None
 
 
 def piece(form: Form, window: Window, node: ir.Node, x: Operand, facts: Facts) -> Piece:

@@ -28,7 +28,7 @@ def advised(
     survey: Survey, goal: Goal, trials: Trials | None = None
 ) -> tuple[list[Finding], list[Choice]]:
     """What is wrong with each site as it is, and whether the plan for that target would mend it."""
-    planner, found = Planner(survey, goal, trials), []
+    planner, found = Planner(survey, goal, trials), list[Finding]()
     if trials:
         trials.expect(len(survey.sites))
     choices = [planner.as_it_is(site) for site in survey.sites]

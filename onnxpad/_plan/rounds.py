@@ -111,7 +111,7 @@ def would_wrap(site: PadSite, goal: Goal, opset: int) -> bool:
 
 def _at_opset(source: Source, goal: Goal, opset: int, trials: Trials | None) -> Plan:
     found = read(source, goal, opset)
-    changes = list(conversion.propose(found.facts, opset, trials and trials.agree))
+    changes = list(conversion.propose(found.facts, opset, trials.agree if trials else None))
     plan = _rounds(source, found, goal, trials, changes)
     if opset < WRAP_OPSET and _wraps(plan.skeleton):
         raise conversion.ConversionError(f"A wrap Pad of this model has no form at opset {opset}.")
@@ -144,7 +144,7 @@ def _rounds(
 
 
 def _with_shapes(found: Survey) -> onnx.ModelProto:
-    """With the sizes that we know, unless onnx's own inference, which can be wrong, disputes them."""
+    """With the sizes that we know, unless onnx's inference, which can be wrong, disputes them."""
     model, known = found.facts.model, list(shapes.propose(found.facts))
     as_before = [Declaration(each.value, each.dtype, each.value.shape) for each in known]
     attempts: list[Callable[[], Sequence[Change]]] = [

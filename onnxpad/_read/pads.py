@@ -57,8 +57,8 @@ def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
     element = facts[source].dtype or facts[fill].dtype
     dtype, shape = None if element is None else element.numpy(), facts[source].shape
     amounts, axes = facts.pad_operands(node, given)
-    anything = (RunTime(-LONGEST, LONGEST, key) for key in (0, 1))
-    guess = Pad(mode, dtype, shape, (Axis(0, None, *anything),), None)
+    begin, end = (RunTime(-LONGEST, LONGEST, key) for key in (0, 1))
+    guess = Pad(mode, dtype, shape, (Axis(0, None, begin, end),), None)
     if facts.has_axes(node) and axes is None:
         return Site(
             nodes=(node,), source=source, obstacle="its axes are known only at run time"

@@ -51,7 +51,9 @@ class Machine(Protocol):
     """Something that runs models: a child process of ours, or the user's runner."""
 
     target: str
-    version: str
+
+    @property
+    def version(self) -> str: ...
 
     def run(self, job: Job) -> Answer: ...
 

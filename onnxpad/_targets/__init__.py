@@ -35,10 +35,10 @@ from onnxpad._targets.limit import Applies, Effect, Limit, Runtime
 
 _MODULES = (
     *(ort_cpu, ort_cuda, ort_webgpu, ort_web, openvino, tract, opencv),
-    *(tensorrt, ort_coreml, ort_directml, ort_qnn, ort_nnapi, portable),
-    *(ncnn, mnn, litert),
+    *(tensorrt, ort_coreml, ort_directml, ort_qnn, ort_nnapi, ncnn, mnn, litert),
 )
 RUNTIMES: dict[str, Runtime] = {module.RUNTIME.name: module.RUNTIME for module in _MODULES}
+RUNTIMES["portable"] = portable.among([r for r in RUNTIMES.values() if r.evidence == "measured"])
 RUNNER = Runtime("runner", "the user's runner", "measured", ())
 """A runtime of which nothing is known but what its trials show."""
 
@@ -47,7 +47,7 @@ class _Unspoken(str):
     """Tells a default apart from the same name given by the caller."""
 
 
-DEFAULT = _Unspoken(ort_cpu.RUNTIME.name)
+DEFAULT: str = _Unspoken(ort_cpu.RUNTIME.name)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
     if op.type == CUSTOM_PAD:
         loads = target.runtime.loads_custom_op
         return tuple(among(standard.CUSTOM_OP if loads else [standard.NO_CUSTOM_OP]))
-    found = among((*standard.LIMITS, *target.runtime.limits))
+    found = among((*standard.LIMITS, *target.runtime.limits, *target.runtime.inherits))
     # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
     if Trait.CONSTANT_DATA in op.traits or any(
         objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in found

@@ -56,6 +56,10 @@ def mode_is(*modes: Mode) -> When:
     return _of_pad(lambda pad: pad.mode in modes)
 
 
+def pads_axis(index: int) -> When:
+    return _of_pad(lambda pad: any(axis.index == index for axis in pad.axes))
+
+
 def pads_before_last(count: int) -> When:
     """Some padded axis is not among the last `count`."""
     return _of_pad(lambda p: any(a.index < len(p.shape or ()) - count for a in p.axes))

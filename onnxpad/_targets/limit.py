@@ -82,7 +82,7 @@ class Read:
 class Limit:
     """One thing that a runtime gets wrong, in releases from `since` and before `fixed_in`.
 
-    It may hold under one `setting` alone. A form that suits some settings beats one that suits none.
+    It may hold under one `setting` alone. A form that suits some beats one that suits none.
     """
 
     code: str
@@ -104,7 +104,8 @@ def seen(code: str, effect: Effect, cause: str) -> Limit:
 class Runtime:
     """`fallback` holds the limits of the kernels that run an op once it leaves the accelerator.
 
-    One that is `static` takes only models whose every size is fixed.
+    One that is `static` takes only models whose every size is fixed. It `inherits` the limits
+    of others, which are listed and probed with those.
     """
 
     name: str
@@ -116,6 +117,8 @@ class Runtime:
     fallback: tuple[Limit, ...] = ()
     loads_custom_op: bool = False
     static: bool = False
+    in_a_page: bool = False
+    inherits: tuple[Limit, ...] = ()
 
 
 IMAGE, VOLUME = "float[1,2,3,4]", "float[1,2,3,4,4]"
@@ -137,9 +140,8 @@ def pad_case(mode: str, tensor: str, amounts: str, opset: int = 19, fill: str = 
 
 def axes_case() -> Measured:
     constants = "int64[2] p = {1,1}, int64[1] a = {3}"
-    return case(
-        f'({IMAGE} x) => (float[?,?,?,?] y) <{constants}> {{ y = Pad <mode = "constant"> (x, p, "", a) }}'
-    )
+    node = 'y = Pad <mode = "constant"> (x, p, "", a)'
+    return case(f"({IMAGE} x) => (float[?,?,?,?] y) <{constants}> {{ {node} }}")
 
 
 def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
@@ -148,6 +150,22 @@ def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
     return case(f"({dtype}[4] x) => ({dtype}[?] y) <{constants}> {{ y = Slice (x, b, e, a, s) }}")
 
 
+def image_case(constants: str, nodes: str, tensor: str = IMAGE) -> Measured:
+    output = ",".join("?" * (tensor.count(",") + 1))
+    return case(f"({tensor} x) => (float[{output}] y) <{constants}> {{ {nodes} }}")
+
+
+def image_slice_case(
+    start: int, stop: int, step: int, tensor: str = IMAGE, axis: int = -1
+) -> Measured:
+    """Joined to the whole, as a border is."""
+    arguments = {"b": start, "e": stop, "a": axis, "s": step}
+    constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in arguments.items())
+    nodes = f"t = Slice (x, b, e, a, s) y = Concat <axis = {axis}> (t, x)"
+    return image_case(constants, nodes, tensor)
+
+
+COMPRESS_CASE = image_case("bool[4] keep = {1,0,1,1}", "y = Compress <axis = 3> (x, keep)")
 RUN_TIME_FILL_CASE = case(
     "(int32[4] x, int32 c) => (int32[?] y) <int64[2] p = {1,1}> { y = Pad (x, p, c) }"
 )

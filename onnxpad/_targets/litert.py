@@ -4,7 +4,15 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import IMAGE, Effect, Limit, Runtime, axes_case, pad_case
+from onnxpad._targets.limit import (
+    IMAGE,
+    Effect,
+    Limit,
+    Runtime,
+    axes_case,
+    image_slice_case,
+    pad_case,
+)
 
 _LIMITS = (
     Limit(
@@ -27,6 +35,13 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "LiteRT reflects wrongly by the axis's length or more.",
         pad_case("reflect", IMAGE, "0,0,0,6,0,0,0,0"),
+    ),
+    Limit(
+        "wrong-backward-slice",
+        c.BACKWARD_SLICE,
+        Effect.REFUSED,
+        "onnx2tf refuses a backward Slice.",
+        image_slice_case(2, 0, -1),
     ),
     Limit(
         "miscompiled-fusion",
@@ -71,8 +86,8 @@ _LIMITS = (
             | (w.SAME & (w.OUTPUT_PADDING | w.SAME_LOWER | w.SPREAD))
             | (w.OUTPUT_PADDING & w.UNEVEN)
         ),
-        Effect.WRONG_VALUES,
-        "onnx2tf gets ConvTranspose's output_shape wrong, and all but the plainest SAME.",
+        Effect.REFUSED,
+        "LiteRT refuses or miscrops a ConvTranspose with output_shape, or most kinds of SAME.",
         w.OUTPUT_SHAPE_CASE,
     ),
 )

@@ -4,7 +4,18 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import IMAGE, VOLUME, Effect, Limit, Runtime, axes_case, pad_case
+from onnxpad._targets.limit import (
+    CENTRE_CASE,
+    COMPRESS_CASE,
+    IMAGE,
+    VOLUME,
+    Effect,
+    Limit,
+    Runtime,
+    axes_case,
+    image_slice_case,
+    pad_case,
+)
 
 _LIMITS = (
     Limit(
@@ -26,7 +37,7 @@ _LIMITS = (
         c.NEGATIVE,
         Effect.WRONG_VALUES,
         "MNN gets negative amounts wrong, or crashes.",
-        pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,2"),
+        pad_case("constant", IMAGE, "0,0,0,1,0,0,0,-1"),
     ),
     Limit(
         "oversize-reflect",
@@ -43,6 +54,27 @@ _LIMITS = (
         pad_case("edge", VOLUME, "0,1,1,1,1,0,1,1,1,1"),
     ),
     Limit(
+        "wrong-backward-slice",
+        c.BACKWARD_SLICE & c.rank_above(4),
+        Effect.WRONG_VALUES,
+        "At rank 5, MNN can get a backward Slice wrong, or crash.",
+        image_slice_case(1, -9, -1, VOLUME, axis=1),
+    ),
+    Limit(
+        "unsupported-op",
+        c.op_is("CenterCropPad"),
+        Effect.REFUSED,
+        "MNN has no CenterCropPad.",
+        CENTRE_CASE,
+    ),
+    Limit(
+        "unsupported-op",
+        c.op_is("Compress"),
+        Effect.WRONG_VALUES,
+        "MNN gets Compress on an axis wrong.",
+        COMPRESS_CASE,
+    ),
+    Limit(
         "average-divisor",
         w.AVERAGE & w.COUNTS_PADDING & (w.MORE_AT_END | (w.UNEVEN & w.OVERHANG)),
         Effect.WRONG_VALUES,
@@ -54,7 +86,7 @@ _LIMITS = (
         w.SAME_LOWER & w.UNEVEN,
         Effect.WRONG_VALUES,
         "MNN takes SAME_LOWER for SAME_UPPER.",
-        w.case("MaxPool", "5,5", 'kernel_shape=[2,2], auto_pad="SAME_LOWER"'),
+        w.case("Conv", "5,5", 'kernel_shape=[2,2], auto_pad="SAME_LOWER"'),
     ),
     Limit(
         "same-padding",

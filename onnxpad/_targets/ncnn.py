@@ -4,7 +4,19 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import IMAGE, VOLUME, Effect, Limit, Runtime, axes_case, case, pad_case
+from onnxpad._targets.limit import (
+    CENTRE_CASE,
+    IMAGE,
+    VOLUME,
+    Effect,
+    Limit,
+    Runtime,
+    axes_case,
+    case,
+    image_case,
+    image_slice_case,
+    pad_case,
+)
 
 _LIMITS = (
     Limit(
@@ -27,29 +39,69 @@ _LIMITS = (
         Effect.REFUSED,
         "pnnx needs a Pad to state its mode, even the default.",
         case(
-            f"({IMAGE} x) => (float[?,?,?,?] y) <int64[8] p = {{0,0,0,1,0,0,0,1}}> {{ y = Pad (x, p) }}"
+            f"({IMAGE} x) => (float[?,?,?,?] y) <int64[8] p = {{0,0,0,1,0,0,0,1}}>"
+            "{ y = Pad (x, p) }"
         ),
     ),
     Limit(
         "negative-amounts",
         c.NEGATIVE,
         Effect.REFUSED,
-        "ncnn does not crop in a Pad.",
-        pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,0"),
+        "ncnn refuses most Pads that crop.",
+        pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,2"),
     ),
     Limit(
         "oversize-reflect",
         c.OVERSIZE_REFLECT,
-        Effect.CRASH,
-        "ncnn reads stray memory, or crashes, on reflecting by the axis's length or more.",
+        Effect.REFUSED,
+        "pnnx crashes on reflecting by the axis's length or more.",
         pad_case("reflect", IMAGE, "0,0,0,6,0,0,0,0"),
+    ),
+    Limit(
+        "unsupported-rank",
+        c.PAD & c.pads_axis(0) & c.rank_above(2),
+        Effect.WRONG_VALUES,
+        "ncnn does not pad the batch.",
+        pad_case("constant", IMAGE, "1,0,0,0,0,0,0,0"),
     ),
     Limit(
         "unsupported-rank",
         c.mode_is(Mode.EDGE, Mode.REFLECT) & c.rank_above(4) & c.pads_before_last(3),
         Effect.WRONG_VALUES,
         "At rank 5, ncnn pads the channels only with a constant.",
-        pad_case("edge", VOLUME, "0,1,0,0,0,0,1,0,0,0"),
+        case(
+            f"({VOLUME} x, float[2,4,1,1,1] w) => (float[?,?,?,?,?] y)"
+            "<int64[10] p = {0,1,0,0,0,0,1,0,0,0}>"
+            '{ t = Pad <mode = "edge"> (x, p) y = Conv (t, w) }'
+        ),
+    ),
+    Limit(
+        "wrong-backward-slice",
+        c.BACKWARD_SLICE,
+        Effect.WRONG_VALUES,
+        "ncnn gets a backward Slice wrong, or refuses it.",
+        image_slice_case(-1, -9, -1),
+    ),
+    Limit(
+        "unsupported-op",
+        c.has(Trait.STRIDED),
+        Effect.REFUSED,
+        "ncnn has no Slice with a step.",
+        image_slice_case(0, 4, 2),
+    ),
+    Limit(
+        "wrong-gather",
+        c.op_is("Gather"),
+        Effect.WRONG_VALUES,
+        "ncnn gets Gather wrong, or refuses it.",
+        image_case("int64[6] i = {3,0,1,2,3,0}", "y = Gather <axis = 3> (x, i)"),
+    ),
+    Limit(
+        "unsupported-op",
+        c.RARE_OP,
+        Effect.REFUSED,
+        "pnnx converts no Compress or CenterCropPad.",
+        CENTRE_CASE,
     ),
     Limit(
         "uneven-pads",
@@ -76,7 +128,7 @@ _LIMITS = (
         "same-padding",
         (w.CONV & (w.SAME_LOWER | (w.SAME & w.DILATED))) | (w.TRANSPOSED & (w.SAME | w.VALID)),
         Effect.REFUSED,
-        "pnnx does not convert SAME_LOWER or dilated SAME on Conv, or any auto_pad on ConvTranspose.",
+        "pnnx refuses SAME_LOWER or dilated SAME on Conv, and any auto_pad on ConvTranspose.",
         w.case("Conv", "5,5", 'kernel_shape=[3,3], auto_pad="SAME_LOWER"'),
     ),
     Limit(

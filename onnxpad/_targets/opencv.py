@@ -217,13 +217,13 @@ _LIMITS = (
         "output-shape",
         w.OUTPUT_SHAPE & (w.PADDED | w.SAME),
         "ignores ConvTranspose's output_shape",
-        w.OUTPUT_SHAPE_CASE,
+        w.case("ConvTranspose", "4,4", "kernel_shape=[3,3], strides=[2,2], output_shape=[8,8]"),
     ),
     _wrong_in_4(
         "ceil-mode",
         (w.VALID & w.OVERHANG) | (~w.VALID & w.on_any_axis(_ends_otherwise)),
         "keeps or drops the last window of ceil_mode by a rule of its own",
-        w.LAST_WINDOW_CASE,
+        w.case("MaxPool", "4,4", "kernel_shape=[1,1], strides=[2,2], ceil_mode=1"),
     ),
 )
 

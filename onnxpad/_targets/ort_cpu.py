@@ -155,7 +155,7 @@ POOLING = (
         Effect.REFUSED,
         "onnxruntime refuses a pool when SAME comes to less than no padding.",
         w.case("MaxPool", "6,6", 'kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_UPPER"'),
-        since="1.25",
+        since="1.30",
     ),
     Limit(
         "average-divisor",
@@ -163,7 +163,7 @@ POOLING = (
         Effect.WRONG_VALUES,
         "Below opset 19, onnxruntime's average counts the overhang that ceil_mode adds.",
         w.case("AveragePool", "5,5", _CEILED_AVERAGE, opset=17),
-        fixed_in="1.30",
+        fixed_in="1.29",
     ),
     Limit(
         "average-divisor",
@@ -180,7 +180,7 @@ POOLING = (
         "onnxruntime's average counts one axis's padding by another's, even after a zero Pad.",
         w.case("AveragePool", "4,4", "kernel_shape=[2,2], pads=[0,0,1,1], count_include_pad=1"),
         since="1.21",
-        fixed_in="1.30",
+        fixed_in="1.25",
     ),
 )
 
@@ -229,7 +229,7 @@ KERNELS = (
         Effect.WRONG_VALUES,
         "onnxruntime reads stray memory, or crashes, on reflecting by the axis's length or more.",
         pad_case("reflect", "float[2,3]", "0,5,0,4"),
-        fixed_in="1.27",
+        fixed_in="1.25",
     ),
     Limit(
         "oversize-reflect",
@@ -237,7 +237,7 @@ KERNELS = (
         Effect.REFUSED,
         "onnxruntime refuses to reflect by the axis's length or more.",
         pad_case("reflect", "float[2,3]", "0,5,0,4"),
-        since="1.27",
+        since="1.25",
     ),
     Limit(
         "oversize-wrap",

@@ -10,6 +10,7 @@ from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
+    COMPRESS_CASE,
     IMAGE,
     VOLUME,
     Effect,
@@ -37,6 +38,7 @@ _LIMITS = (
     _declined(
         c.mode_is(Mode.WRAP), "QNN has no wrap mode.", pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2")
     ),
+    _declined(c.RARE_OP, "QNN has no Compress or CenterCropPad.", COMPRESS_CASE),
     _declined(c.has(Trait.AXES), "QNN takes no `axes`.", axes_case()),
     _declined(
         c.mode_is(Mode.EDGE, Mode.REFLECT) & (c.NEGATIVE | c.rank_above(4)),
@@ -57,7 +59,8 @@ _LIMITS = (
         c.NONZERO_FILL & c.dtype_in("float16", "bool"),
         "QNN takes no float16 or bool fill.",
         case(
-            "(bool[1,4] x) => (bool[?,?] y) <int64[4] p = {0,1,0,1}, bool c = {1}> { y = Pad (x, p, c) }"
+            "(bool[1,4] x) => (bool[?,?] y) <int64[4] p = {0,1,0,1}, bool c = {1}>"
+            "{ y = Pad (x, p, c) }"
         ),
     ),
     Limit(
@@ -92,10 +95,9 @@ _LIMITS = (
     ),
     Limit(
         "average-divisor",
-        w.AVERAGE
-        & (w.UNEVEN | (w.COUNTS_PADDING & w.PADDED & w.on_any_axis(lambda s, _: s.stride == 1))),
+        (w.AVERAGE & w.PADDED) | w.once_fused(w.AVERAGE),
         Effect.WRONG_VALUES,
-        "QNN miscounts uneven padding in an average, and counted padding at a stride of 1.",
+        "QNN gets many an average wrong that has padding or follows a zero Pad, by no clear rule.",
         w.case("AveragePool", "9", "kernel_shape=[3], pads=[1,1], count_include_pad=1"),
     ),
     Limit(

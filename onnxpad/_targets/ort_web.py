@@ -10,6 +10,7 @@ from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
     Effect,
     Limit,
+    Measured,
     Runtime,
     case,
     pad_case,
@@ -19,21 +20,25 @@ from onnxpad._targets.limit import (
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
 _PAD_ON_GPU = c.PAD & c.dtype_in(*_FLOATS) & ~c.opset_from(23)
-_AVERAGE_AT_22 = w.case(
-    "AveragePool",
-    "4,4",
-    "kernel_shape=[2,2], strides=[5,5], ceil_mode=1",
-    22,
-    before="0,0,1,1,0,0,1,1",
-)
 _WINDOW_ON_GPU = c.dtype_in(*_FLOATS) & ~c.opset_from(22)
 _TRANSPOSED = w.TRANSPOSED & _WINDOW_ON_GPU
 
-# Its case needs ceil_mode, which this AveragePool refuses, with or without a Pad, below opset 22.
-_OPTIMISER = [
-    replace(limit, evidence=_AVERAGE_AT_22) if limit is ort_cpu.UNEVEN_AVERAGE else limit
-    for limit in ort_cpu.OPTIMISER
-]
+_SHARED = (*ort_cpu.OPTIMISER, *ort_cpu.WINDOWS, ort_cpu.POOLING[-1])
+
+
+def _as_on_the_cpu(limit: Limit) -> Limit:
+    """From opset 22 a pool runs on the CPU, and only there do these faults show as they are."""
+    if limit is ort_cpu.UNEVEN_AVERAGE:
+        attributes = "kernel_shape=[2,2], strides=[5,5], ceil_mode=1"
+        shown = w.case("AveragePool", "4,4", attributes, 22, before="0,0,1,1,0,0,1,1")
+        return replace(limit, effect=Effect.REFUSED, evidence=shown, since="1.25")
+    if limit.code == "average-divisor":
+        limit = replace(limit, when=limit.when & c.opset_from(22))
+    old = limit.evidence
+    if isinstance(old, Measured) and limit.code in ("same-padding", "average-divisor"):
+        return replace(limit, evidence=replace(old, case=old.case.replace(": 19]", ": 22]")))
+    return limit
+
 
 _LIMITS = (
     Limit(
@@ -117,6 +122,17 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "onnxruntime-web shifts its windows when SAME comes to less than no padding.",
         w.case("Conv", "6,6", 'kernel_shape=[1,1], strides=[3,3], auto_pad="SAME_UPPER"'),
+        since="1.23",
+    ),
+    Limit(
+        "same-padding",
+        ~w.TRANSPOSED
+        & _WINDOW_ON_GPU
+        & w.on_any_axis(lambda s, n: s.same and sum(s.amounts(n)) != s.reach - 1),
+        Effect.WRONG_VALUES,
+        "onnxruntime-web works out SAME padding as if there were no stride.",
+        w.case("MaxPool", "6,6", 'kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER"'),
+        fixed_in="1.31",
     ),
     Limit(
         "same-padding",
@@ -154,8 +170,9 @@ RUNTIME = Runtime(
     "ort-web",
     "onnxruntime-web, default import, on WebGPU",
     "measured",
-    (*_OPTIMISER, *ort_cpu.WINDOWS, *_LIMITS),
+    (*map(_as_on_the_cpu, _SHARED), *_LIMITS),
     oldest="1.22",
     newest="1.31",
     fallback=ort_cpu.KERNELS,
+    in_a_page=True,
 )

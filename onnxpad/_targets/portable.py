@@ -1,12 +1,13 @@
-"""For a runtime that the table does not list: only what nearly every runtime takes."""
+"""For a runtime that the table does not list: only what every runtime that we run gets right."""
+
+from dataclasses import replace
 
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
-from onnxpad._targets import ort_cpu
 from onnxpad._targets.limit import Effect, Limit, Runtime
 
-_LIMITS = (
+_OWN = (
     Limit(
         "unsupported-mode",
         c.mode_is(Mode.EDGE, Mode.REFLECT, Mode.WRAP),
@@ -22,22 +23,20 @@ _LIMITS = (
         None,
     ),
     Limit(
-        "unsupported-type",
-        c.PAD & (c.dtype_outside(*ort_cpu.PAD_TYPES) | c.SCALAR),
-        Effect.REFUSED,
-        "Few runtimes pad a scalar, or this element type.",
-        None,
-    ),
-    Limit(
         "not-portable",
-        c.has(Trait.AXES)
-        | c.BACKWARD_SLICE
-        | ~c.op_is("Pad", "Slice", "Concat", "Identity")
-        | c.inputs_above(7),
+        c.has(Trait.AXES) | c.BACKWARD_SLICE | c.op_is("Gather", "Expand", "Tile", "Cast"),
         Effect.NOT_PORTABLE,
         "Only constant Pad without `axes`, forward Slice and short Concat are taken everywhere.",
         None,
     ),
 )
 
-RUNTIME = Runtime("portable", "any other runtime", "definition", _LIMITS)
+
+def among(measured: list[Runtime]) -> Runtime:
+    """It suffers each of their faults, in every release. Each runtime counts as one setting."""
+    first = {}
+    for runtime in measured:
+        for limit in runtime.limits:
+            if limit.effect is not Effect.LEAVES_ACCELERATOR and limit not in first:
+                first[limit] = replace(limit, since=None, fixed_in=None, setting=runtime.name)
+    return Runtime("portable", "any other runtime", "definition", _OWN, inherits=(*first.values(),))

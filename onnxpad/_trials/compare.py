@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -22,21 +23,19 @@ def identical(got: Array, want: Array) -> bool:
     return (got.shape, got.dtype) == (want.shape, want.dtype) and got.tobytes() == want.tobytes()
 
 
-def distance(got: Any, want: Any) -> float:
+def distance(got: Any, want: Any, floor: float = 0) -> float:
     """The largest difference as a share of the largest value. 0 if only the bits of NaNs differ.
 
-    An integer may be a class that a near tie has changed, so it is the share that differ which counts.
+    The largest value counts as at least `floor`.
+    For integers it is the share that differ, since one may be a class that a near tie changed.
     """
     if isinstance(want, list | tuple):
+        each = functools.partial(distance, floor=floor)
         is_alike = isinstance(got, list | tuple) and len(got) == len(want)
-        return max(map(distance, got, want), default=0.0) if is_alike else math.inf
+        return max(map(each, got, want), default=0.0) if is_alike else math.inf
     if isinstance(want, dict):
         is_alike = isinstance(got, dict) and got.keys() == want.keys()
-        return (
-            distance(*(np.array([x[k] for k in want]) for x in (got, want)))
-            if is_alike
-            else math.inf
-        )
+        return distance(_array(got, want), _array(want, want)) if is_alike else math.inf
     got, want = np.asarray(got), np.asarray(want)
     if got.shape != want.shape or (got.dtype.kind in "OUS") != (want.dtype.kind in "OUS"):
         return math.inf
@@ -49,9 +48,13 @@ def distance(got: Any, want: Any) -> float:
     finite = np.isfinite(a) & np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
         return math.inf
-    largest = np.abs(b[finite]).max(initial=0)
+    largest = np.abs(b[finite]).max(initial=floor)
     gap = np.abs(a[finite] - b[finite]).max(initial=0)
     return float(gap / largest) if largest else math.inf if gap else 0.0
+
+
+def _array(values: dict[Any, Any], keys: dict[Any, Any]) -> Array:
+    return np.array([values[key] for key in keys])
 
 
 def matches(got: Any, want: Array, error: float, *, computes: bool) -> bool:

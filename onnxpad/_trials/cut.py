@@ -3,8 +3,8 @@
     ... -> Transpose -> Pad -> Conv -> Relu -> ...        x -> Transpose -> Pad -> Conv -> y
 
 The nodes are the model's own and the patch's own, at the model's opset. Whatever works out amounts
-comes along. Weights are left as blanks, and names follow from the structure, so that sites which are
-alike give the same bytes.
+comes along. Weights are left as blanks, and names follow from the structure, so that sites which
+are alike give the same bytes.
 """
 
 from __future__ import annotations
@@ -263,10 +263,8 @@ class _Cutter:
         if not is_data and (stored := self._facts.stored(value, MOST_READ)) is not None:
             return self._constant(stored)
         fact, name = self._facts[value], f"x{len(self._inputs) or ''}"
-        is_integers = fact.content is not None and fact.dtype in folding.INDEX_BITS
-        content = (
-            tuple(fact.content.flat) if is_integers and value is not self._site.source else None
-        )  # type: ignore[union-attr]
+        is_index = fact.dtype in folding.INDEX_BITS and value is not self._site.source
+        content = tuple(fact.content.flat) if is_index and fact.content is not None else None
         dims = fact.dims
         if dims is None:
             dims = () if value is getattr(self._site, "fill", None) else self._dims

@@ -65,7 +65,7 @@ def _by_channel(values: Array | None, like: Array, axis: int = 1) -> Array:
 
 
 def _integer_conv(found: window.Window, x: Array, *operands: Any) -> Array:
-    given = (*operands, *[None] * 8)
+    given: Any = (*operands, *[None] * 8)
     w, x_zero, w_zero = given[:3] if found.op == "ConvInteger" else (given[2], given[1], given[4])
     x, w = x.astype(np.float64), w.astype(np.float64)
     y = compute.convolve(found, x - _by_channel(x_zero, x), w - _by_channel(w_zero, w, 0))
@@ -96,21 +96,18 @@ class Gather(OpRun):
 
 
 class Slice(OpRun):
-    """onnx's own takes nothing backwards from before the beginning, where ONNX takes one element."""
+    """Backwards from before the beginning, ONNX takes one element, and onnx's own none."""
 
     op_domain = ""
 
     def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array]:
         given = _attributes(self.onnx_node, bound)
-        starts, ends, axes, steps = (
-            *operands,
-            *map(given.get, ("starts", "ends", "axes")[len(operands) :]),
-            None,
-        )[:4]
+        stated: list[Any] = [*(operands or map(given.get, ("starts", "ends", "axes"))), None, None]
+        starts, ends, axes, steps = stated[:4]
         for i, axis in enumerate(range(len(starts)) if axes is None else axes):
             start, step = int(starts[i]), 1 if steps is None else int(steps[i])
             start = max(start, -x.shape[axis]) if step < 0 else start
-            x = x[(slice(None),) * (axis % x.ndim) + (slice(start, int(ends[i]), step),)]
+            x = x.take(np.arange(x.shape[axis])[start : int(ends[i]) : step], axis)
         return (x,)
 
 

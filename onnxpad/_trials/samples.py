@@ -92,7 +92,7 @@ def filled(blank: Blank) -> Array:
     steps = rng.integers(0, 4, blank.shape, np.int8)
     if blank.dtype.kind in "iu":
         return (steps if blank.dtype.kind == "u" else steps - 2 + (steps > 1)).astype(blank.dtype)
-    return ((steps - np.float32(1.5)) / 4).astype(blank.dtype)
+    return np.asarray((steps - np.float32(1.5)) / 4, blank.dtype)
 
 
 class Sampler:
@@ -201,8 +201,8 @@ class Sampler:
             for size, lengths in zip(x.dims, self._at(x.dims, _TURNS), strict=True):
                 valid &= lengths >= isinstance(size, Symbol)
         for window, dims in self._cut.windows:
-            for span, size in zip(window.spans, self._at(dims[2:], _TURNS), strict=True):
-                valid &= (span.size is not None) | (size >= span.reach + span.stride)
+            for span, lengths in zip(window.spans, self._at(dims[2:], _TURNS), strict=True):
+                valid &= (span.size is not None) | (lengths >= span.reach + span.stride)
         are_small = all(math.prod(blank.shape) <= MOST_ELEMENTS for blank in self._cut.blanks)
         return valid & are_small
 

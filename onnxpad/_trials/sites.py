@@ -1,4 +1,4 @@
-"""Trials: runs each site on each target as it will be written, and holds it against the definition."""
+"""Trials: runs each site on each target as it will be written, against the definition."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Patch, Piece
 from onnxpad._forms.small_graph import Builder
 from onnxpad._forms.windows import AS_STATED
-from onnxpad._meaning.op import CUSTOM_DOMAIN, CUSTOM_VERSION
+from onnxpad._meaning.op import CUSTOM_VERSION
 from onnxpad._meaning.pad import Array
 from onnxpad._meaning.window import Undefined
 from onnxpad._passes.windows import written
@@ -106,15 +106,16 @@ class SiteTrials:
 
     def agree(self, before: onnx.ModelProto, after: onnx.ModelProto) -> bool:
         """On onnxruntime, at each of three sizes that it takes."""
+        if self._machines is None:
+            return False
         try:
-            worker = self._machines and self._machines.reference()
-            matched = []
-            for length in (5, 12, 37) if worker else ():
+            worker, matched = self._machines.reference(), []
+            for length in (5, 12, 37):
                 feeds = samples.for_graph(before.graph, length)
                 old, new = (
                     worker.run(Job(m.SerializeToString(), feeds, optimise=False))
                     for m in (before, after)
-                )  # type: ignore[union-attr]
+                )
                 if not old.failure:
                     matched.append(not new.failure and distance(new.outputs, old.outputs) <= 1e-5)
         except (NotInstalled, Entangled):
@@ -242,9 +243,7 @@ def _whole(trial: _Trial, facts: Facts) -> onnx.ModelProto:
     for blank in trial.blanks:
         graph.initializer.append(onnx.numpy_helper.from_array(samples.filled(blank), blank.name))
     graph.output.add(name="y")
-    domains = {"": trial.opset} | {
-        CUSTOM_DOMAIN: CUSTOM_VERSION for node in graph.node if node.domain
-    }
+    domains = {"": trial.opset} | {n.domain: CUSTOM_VERSION for n in graph.node if n.domain}
     return onnx.ModelProto(
         graph=graph,
         opset_import=[onnx.helper.make_opsetid(*entry) for entry in domains.items()],

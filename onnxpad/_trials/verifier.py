@@ -31,7 +31,7 @@ class Verifier:
         inputs: Inputs,
         told: Sequence[Finding | Verification],
     ) -> Iterator[Verification | Finding]:
-        """`result` is what will be saved, and `told` what the report holds so far. Raises Broken."""
+        """`result` is what will be saved, and `told` the report so far. Raises Broken."""
         lengths = [f for f in told if isinstance(f, Finding) and f.least_length]
         if plan.made:
             step = _summed("the definition", _seen(plan.made, None), "rewrites match")
@@ -69,7 +69,7 @@ def _seen(choices: Sequence[Choice], target: Target | None) -> list[tuple[str, S
 
 
 def _summed(runtime: str, results: Sequence[tuple[str, Seen]], words: str) -> Verification:
-    """A border that is right but off the accelerator, or that refuses a short input, has a warning."""
+    """A border that is off the accelerator, or refuses a short input, still counts as right."""
     failed = [
         s for _, s in results if s.status == "failed" and (not s.objection or s.objection.is_error)
     ]

@@ -101,13 +101,12 @@ def compare(
         for bench in benches:
             progress(f"Running the model on {bench.target.name}")
             for found in runs.on(bench):
-                is_one = (
-                    isinstance(found, Verification) and bench.machine is worker and runs.is_changed
-                )
-                if is_one and found.status == "verified":  # type: ignore[union-attr]
+                if isinstance(found, Finding) or bench.machine is not worker or not runs.is_changed:
+                    yield found
+                elif found.status == "verified":
                     yield replace(first, detail=f"{first.detail}; within rounding once optimised")
                 else:
-                    yield from [first, found] if is_one else [found]
+                    yield from (first, found)
 
 
 class _Runs:
@@ -268,7 +267,7 @@ class _Runs:
                 cause,
                 remedy,
                 evidence="measured",
-            )  # type: ignore[arg-type]
+            )
             return
         yield step("verified", self._told("outputs equal within rounding"))
 

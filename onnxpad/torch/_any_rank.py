@@ -9,9 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.onnx._internal.torchscript_exporter import registration, symbolic_opset11
 
 from onnxpad.torch._kernel import MODES, padded
+from onnxpad.torch._pad import decompose
+
+if torch.__version__ >= "2.9":
+    from torch.onnx._internal.torchscript_exporter import registration, symbolic_opset11
+else:
+    from torch.onnx import symbolic_opset11  # type: ignore[no-redef]
+    from torch.onnx._internal import registration  # type: ignore[attr-defined, no-redef]
 
 _lock = threading.Lock()
 _users = 0
@@ -65,7 +71,8 @@ def _any_rank_will_do(self: Any, input: torch.Tensor) -> None:
 
 
 def _aten_pad(x: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> torch.Tensor:
-    return padded(x, pad, mode, value)
+    is_fixed = all(type(n) is int for n in (*x.shape, *pad))
+    return (padded if is_fixed else decompose)(x, pad, mode, value)
 
 
 def _symbolic(graph: Any, x: Any, pad: Any, mode: Any, value: Any) -> Any:

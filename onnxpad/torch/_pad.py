@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.overrides import handle_torch_function
 
 from onnxpad._meaning.pad import Mode
 from onnxpad.torch import _kernel
+from onnxpad.torch._closed_forms import padded_length
 from onnxpad.torch._kernel import Fill, checked_mode
 
 
@@ -33,6 +35,10 @@ def pad(
         checked_mode(x.dim(), pad, mode, value)
         traced: torch.Tensor = torch.ops.onnxpad.pad(x, list(pad), mode, value)
         return traced
+    if torch._C._is_torch_function_mode_enabled():
+        # So that `export` sees it as one pad.
+        seen: torch.Tensor = handle_torch_function(PADS[0], (x,), x, pad, mode, value)
+        return seen
     tracing = torch._C._is_tracing()
     symbolic = tracing or type(x) is not torch.Tensor
     try:
@@ -101,14 +107,14 @@ def _onnx_operands(x: torch.Tensor, pad: Sequence[Any], value: Fill) -> list[tor
     return [x, torch.stack(amounts), *fill]
 
 
-def _decompose(x: torch.Tensor, pad: Sequence[int], mode: str, value: Fill = None) -> torch.Tensor:
+def decompose(x: torch.Tensor, pad: Sequence[int], mode: str, value: Fill = None) -> torch.Tensor:
     """The op that torch.export records, unless it is on its way to ONNX, where it is one Pad."""
     if not pad or not torch.onnx.is_in_onnx_export() or not is_fake(x):
         return _kernel.padded(x, pad, mode, value)
     kind, shape = checked_mode(x.dim(), pad, mode, value), list(x.shape)
     _kernel.stock_kernel(shape, x.dtype, pad, kind)  # for its check of the amounts
-    for index, amount in enumerate(pad):
-        shape[-1 - index // 2] += amount
+    for index, ends in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        shape[-1 - index] = padded_length(shape[-1 - index], *ends)
     operands = _onnx_operands(x, pad, value if kind is Mode.CONSTANT else None)
     y = torch.onnx.ops.symbolic("Pad", operands, {"mode": kind.value}, dtype=x.dtype, shape=shape)
     return y.to(x.device)
@@ -116,7 +122,10 @@ def _decompose(x: torch.Tensor, pad: Sequence[int], mode: str, value: Fill = Non
 
 _LIBRARY = torch.library.Library("onnxpad", "DEF")
 _LIBRARY.define("pad(Tensor x, SymInt[] pad, str mode, Scalar? value=None) -> Tensor")
-_LIBRARY.impl("pad", _decompose, "CompositeImplicitAutograd")
+_LIBRARY.impl("pad", decompose, "CompositeImplicitAutograd")
+
+PADS: tuple[Any, ...] = (pad, torch.ops.onnxpad.pad, torch.nn.functional.pad, torch.constant_pad_nd)
+"""Each takes a tensor and then its amounts."""
 
 
 def _trace(x: torch.Tensor, pad: Sequence[int], mode: Mode, value: Fill) -> torch.Tensor:

@@ -30,51 +30,66 @@ class Subject:
         kwargs = dict(options.get("kwargs") or {})
         if self.is_program and not args and not kwargs:
             args, kwargs = module.example_inputs or ((), {})
+        self.function: Any = module if scripted else getattr(module, "forward", module)
+        known = (
+            [] if self.is_program or scripted else [*inspect.signature(self.function).parameters]
+        )
         if not self.dynamo:
             if args and isinstance(args[-1], dict) and not kwargs:  # its way to pass keywords
                 args, kwargs = args[:-1], args[-1]
-            if kwargs and not scripted:
-                order = list(inspect.signature(module.forward).parameters)
-                kwargs = {name: kwargs[name] for name in (*order, *kwargs) if name in kwargs}
+            kwargs = {name: kwargs[name] for name in (*known, *kwargs) if name in kwargs}
         self.leaves, self._structure = _pytree.tree_flatten((args, kwargs))
-        self._forward: Any = None
+        self.names = self._names(args, kwargs, known)
+        self._forward: Any = module.module() if self.is_program else module
 
-    def __call__(self, leaves: Sequence[Any]) -> list[Array]:
+    def _names(
+        self, args: Sequence[Any], kwargs: dict[str, Any], known: list[str]
+    ) -> dict[int, str]:
+        """Of the tensors, by the index of their leaves: as given, or else their parameters'."""
+        keys = (*(known[i] if i < len(known) else f"input{i}" for i in range(len(args))), *kwargs)
+        pairs = zip(keys, (*args, *kwargs.values()), strict=True)
+        own = [key for key, value in pairs for _ in _pytree.tree_leaves(value)]
+        kinds = torch.Tensor if self.dynamo else (torch.Tensor, int, float)
+        inputs = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
+        given = dict(zip(inputs, self.options.get("input_names") or (), strict=False))
+        return {i: given.get(i, own[i]) for i in inputs if torch.is_tensor(self.leaves[i])}
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = _pytree.tree_unflatten(leaves, self._structure)
+        return args, kwargs
+
+    def __call__(
+        self, leaves: Sequence[Any], mode: contextlib.AbstractContextManager[Any] | None = None
+    ) -> list[Array]:
         """The module's outputs. It is left as it was, and so are the inputs."""
-        if self._forward is None:
-            self._forward = self.module.module() if self.is_program else self.module
-        copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]
-        args, kwargs = _pytree.tree_unflatten(copies, self._structure)
-        with torch.no_grad(), self._restored():
-            outputs = _pytree.tree_leaves(self._forward(*args, **kwargs))
-            return [as_array(output) for output in outputs if output is not None]
-
-    @contextlib.contextmanager
-    def _restored(self) -> Iterator[None]:
-        modules = (
-            list(self._forward.modules()) if isinstance(self._forward, torch.nn.Module) else []
-        )
-        # Some modules, such as Swin's layers, change their own settings on seeing a small input.
-        states = [dict(vars(module)) for module in modules]
-        modes = [module.training for module in modules]
-        buffers = [
-            (module, name, buffer, buffer.clone())
-            for module in modules
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-        try:
+        args, kwargs = self.arguments([x.clone() if torch.is_tensor(x) else x for x in leaves])
+        with torch.no_grad(), self.unchanged() as modules:
             for module in modules if not self.dynamo else ():  # as that exporter does
                 module.training = False
-            yield
+            with mode or contextlib.nullcontext():
+                outputs = self._forward(*args, **kwargs)
+            return [as_array(y) for y in _pytree.tree_leaves(outputs) if y is not None]
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[list[torch.nn.Module]]:
+        """Some modules, such as Swin's layers, change their own settings on a small input."""
+        is_module = isinstance(self._forward, torch.nn.Module)
+        modules = list(self._forward.modules()) if is_module else []
+        states = [vars(module) for module in modules]
+        states += [v for state in states for v in state.values() if type(v) in (list, dict, set)]
+        copies, modes = [state.copy() for state in states], [module.training for module in modules]
+        buffers = [(x, x.clone()) for module in modules for x in module.buffers(recurse=False)]
+        try:
+            yield modules
         finally:
-            for module, state, mode in zip(modules, states, modes, strict=True):
-                vars(module).clear()
-                vars(module).update(state)
+            for state, copy in zip(states, copies, strict=True):
+                state.clear()
+                (state.extend if isinstance(state, list) else state.update)(copy)
+            for module, mode in zip(modules, modes, strict=True):
                 module.training = mode  # a scripted module keeps it elsewhere
-            for module, name, buffer, values in buffers:
+            for buffer, values in buffers:
                 if buffer.shape == values.shape and not torch.equal(buffer, values):
-                    buffer.copy_(values)
-                setattr(module, name, buffer)
+                    buffer.detach().copy_(values)
 
 
 def as_array(value: Any) -> Array:

@@ -1,0 +1,244 @@
+"""Verification: what it catches, and what it never calls verified."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graphs import REFLECT, WRAP, codes, feeds_for, fix, ops, parse
+
+import onnxpad
+from onnxpad._edit.editor import _Editor
+from onnxpad._forms import catalogue
+from onnxpad._passes import fuse
+from onnxpad._read.runs import amounts_of
+from onnxpad._runtime.worker import Worker
+from onnxpad._targets import RUNTIMES
+from onnxpad._trials.compare import identical
+from onnxpad._trials.reference import Evaluator
+
+EDGE = """(float[1,n] x) => (float[1,?] y) <int64[2] p = {2,1}, int64[1] a = {1}> {
+    t = Pad <mode = "edge"> (x, p, "", a)
+    y = Neg (t)
+}"""
+ZEROS_THEN_AVERAGE = """(float[1,2,4,4] x) => (float[?,?,?,?] y) <int64[8] p = {0,0,1,1,0,0,1,1}> {
+    t = Pad (x, p)
+    y = AveragePool <kernel_shape = [3,3]> (t)
+}"""
+
+
+@pytest.fixture(autouse=True)
+def forget_forms():
+    catalogue.build.cache_clear()
+    yield
+    catalogue.build.cache_clear()
+
+
+@pytest.fixture
+def without_rows(monkeypatch):
+    def empty(name):
+        monkeypatch.setitem(RUNTIMES, name, replace(RUNTIMES[name], limits=()))
+
+    return empty
+
+
+def outcomes(report):
+    return [(step.subject, step.runtime.split()[0], step.status) for step in report.verification]
+
+
+def assert_caught(model, folder, by):
+    with pytest.raises(onnxpad.OnnxPadError, match=f"Verification against {by}") as caught:
+        onnxpad.fix(parse(model), folder / "out.onnx")
+    assert not caught.value.report.ok
+    assert list(folder.iterdir()) == []
+
+
+def test_a_right_rewrite_is_verified_three_ways(runtime):
+    runtime("ort-cpu")
+    assert outcomes(fix(EDGE, verify=True).report) == [
+        ("rewrites", "the", "verified"),
+        ("rewrites", "ort-cpu", "verified"),
+        ("model", "ort-cpu", "verified"),
+    ]
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_target_is_seen_only_if_every_border_ran_there(runtime, verify):
+    runtime("ort-cpu")
+    unchanged = WRAP.replace("0,7,0,1", "0,1,0,1")
+    report = fix(unchanged, target=["ort-cpu", "tensorrt"], verify=verify).report
+    assert [t.target for t in report.targets if t.seen] == ["ort-cpu"] * verify
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("tract", WRAP),
+        ("tract", EDGE),
+        ("openvino", WRAP),
+        ("openvino", REFLECT),
+        ("opencv@4", ZEROS_THEN_AVERAGE),
+    ],
+)
+def test_with_no_table_trials_alone_give_a_right_file(installed, without_rows, run, name, model):
+    installed(name)
+    without_rows(name.partition("@")[0])
+    by_table = fix(model, target=name).model
+    result = fix(model, target=name, verify=True)
+    assert result.report.ok
+    feeds = feeds_for(parse(model))
+    np.testing.assert_allclose(run(result.model, name), Evaluator(parse(model))(feeds), 1e-5, 1e-5)
+    assert ("failed-trial" in codes(result.report)) == (result.model != by_table)
+
+
+def test_a_failed_trial_is_reported_as_a_fault_that_the_table_lacks(installed, monkeypatch):
+    installed("tract")
+    table = RUNTIMES["tract"]
+    rest = tuple(limit for limit in table.limits if "wrap" not in limit.cause)
+    monkeypatch.setitem(RUNTIMES, "tract", replace(table, limits=rest))
+    report = onnxpad.check(parse(WRAP), target="tract")
+    [finding] = [f for f in report.findings if f.severity == "error"]
+    assert finding.code == "failed-trial" and "The table lacks this fault" in finding.cause
+    assert "onnxpad fix MODEL -t tract" in finding.remedy
+
+
+@pytest.mark.parametrize("name", ["ort-cpu@1.24", "ort-cpu@1.20", "opencv@4"])
+@pytest.mark.parametrize("amounts", ["0,0,1,1,0,0,1,1", "0,0,0,0,0,0,1,1"])
+def test_a_fusion_is_held_against_the_table(run_fixed, name, amounts):
+    model = parse(ZEROS_THEN_AVERAGE.replace("0,0,1,1,0,0,1,1", amounts))
+    wanted = Evaluator(model)(feeds_for(model))
+    np.testing.assert_allclose(run_fixed(model, name), wanted, 1e-5, 1e-5)
+
+
+def test_sites_that_are_alike_share_a_trial_and_one_process_serves_all(runtime, monkeypatch):
+    runtime("ort-cpu")
+    run, jobs = Worker.run, []
+    monkeypatch.setattr(Worker, "run", lambda self, job: jobs.append(self) or run(self, job))
+
+    def runs_for(count):
+        pads = " ".join(f'a{i} = Pad <mode = "edge"> (x, p)' for i in range(count))
+        total = f"y = Sum ({', '.join(f'a{i}' for i in range(count))})"
+        jobs.clear()
+        fix(
+            f"(float[3] x) => (float[5] y) <int64[2] p = {{1,1}}> {{ {pads} {total} }}", verify=True
+        )
+        return len(jobs), len(set(jobs))
+
+    assert runs_for(30) == runs_for(2) and runs_for(2)[1] == 1
+
+
+def test_a_wrong_form_is_caught(monkeypatch, tmp_path):
+    monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)
+    right = catalogue.FORMS["Slice/Concat"]
+
+    def upside_down(b, x, pad):
+        return b.slice(right(b, x, pad), [(0, -1, -99)], step=-1)
+
+    monkeypatch.setitem(catalogue.FORMS, "Slice/Concat", upside_down)
+    assert_caught(REFLECT, tmp_path, "the definition")
+
+
+def test_a_wrong_reading_is_caught(monkeypatch, tmp_path):
+    def swapped(*arguments):
+        return (found := amounts_of(*arguments)) and found[::-1]
+
+    monkeypatch.setattr("onnxpad._read.runs.amounts_of", swapped)
+    model = "(float[3] x) => (float[4] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"
+    assert_caught(model, tmp_path, "the definition")
+
+
+def test_a_wrong_fusion_is_caught(monkeypatch, tmp_path):
+    monkeypatch.setattr(fuse, "_require_plain_pool", lambda *_: None)
+    model = """(float[1,1,4] x) => (float[1,1,5] y) <int64[6] p = {0,0,1,0,0,1}> {
+        t = Pad (x, p)
+        y = AveragePool <kernel_shape = [4], pads = [1,1]> (t)
+    }"""
+    assert_caught(model, tmp_path, "the definition")
+
+
+@pytest.fixture
+def _wired_wrongly(runtime, monkeypatch):
+    runtime("ort-cpu")
+    replace_node = _Editor._replace
+
+    def doubled(editor, node, values):
+        reader = next((n for n, _ in node.outputs[0].uses() if n.op_type == "Neg"), None)
+        replace_node(editor, node, values)
+        if reader:
+            reader.op_type = "Abs"
+
+    monkeypatch.setattr(_Editor, "_replace", doubled)
+
+
+@pytest.mark.usefixtures("_wired_wrongly")
+def test_a_right_form_wired_wrongly_is_caught(tmp_path):
+    assert_caught(EDGE, tmp_path, "ort-cpu")
+
+
+@pytest.mark.usefixtures("_wired_wrongly")
+def test_a_mismatch_is_not_lost_when_the_clean_up_fails(monkeypatch, tmp_path_factory):
+    def refuse(*_, **__):
+        raise OSError(16, "Device or resource busy")
+
+    folder = tmp_path_factory.mktemp("out")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("temporary")))
+    monkeypatch.setattr("os.rmdir", refuse)
+    assert_caught(EDGE, folder, "ort-cpu")
+
+
+def test_a_random_model_is_compared_with_its_randomness_fixed(runtime):
+    runtime("ort-cpu")
+    noisy = EDGE.replace("y = Neg (t)", "r = RandomNormalLike (t) y = Add (t, r)")
+    result = fix(noisy, verify=True)
+    step = result.report.verification[-1]
+    assert (step.status, "randomness fixed" in step.detail) == ("verified", True)
+    assert "RandomNormalLike" in ops(result.model)
+
+
+def test_the_definition_stands_in_where_onnxruntime_is_wrong_and_the_report_says_so(run):
+    model = parse("""(float[1,1,6] x) => (float[?,?,?] y) {
+        y = MaxPool <kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER"> (x)
+    }""")
+    result = fix(model, verify=True)
+    assert outcomes(result.report)[-1] == ("model", "ort-cpu", "verified")
+    assert "result-changes" in codes(result.report, "warning")
+    assert identical(run(result.model), Evaluator(model)(feeds_for(model)))
+
+
+def test_float16_is_compared_at_its_own_precision(runtime):
+    runtime("ort-cpu")
+    model = """(float16[1,1,6,6] x) => (float16[?,?,?,?] y) <int64[8] p = {0,0,1,1,0,0,1,1}> {
+        s = Sigmoid (x) t = Pad (s, p) u = AveragePool <kernel_shape = [3,3]> (t) y = Exp (u)
+    }"""
+    assert {status for *_, status in outcomes(fix(model, verify=True).report)} == {"verified"}
+
+
+def test_given_inputs_let_a_particular_model_be_compared(runtime):
+    runtime("ort-cpu")
+    model = parse(
+        EDGE.replace("Neg (t)", "Reshape (t, s)").replace("<int", "<int64[2] s={1,8}, int")
+    )
+    assert fix(model, verify=True).report.verification[-1].status == "not compared"
+    report = fix(model, verify=True, inputs={"x": np.ones((1, 5))}).report
+    assert report.verification[-1].status == "verified"
+
+
+def test_an_older_installed_release_is_named(installed):
+    installed("ort-cpu@1.24")
+    [finding] = [f for f in fix(REFLECT, verify=True).report.findings if f.code == "older-runtime"]
+    assert "-t ort-cpu@1.24" in finding.remedy
+
+
+def test_the_definition_needs_no_onnxruntime(monkeypatch):
+    monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)
+    statuses = [status for *_, status in outcomes(fix(EDGE, verify=True).report)]
+    assert statuses == ["verified", "not compared", "not compared"]
+
+
+@pytest.mark.parametrize("name", ["ort-webgpu", "ort-web", "openvino", "tract", "mnn", "ncnn"])
+def test_the_borders_and_the_whole_model_run_on_an_installed_target(installed, name):
+    installed(name)
+    model = """(float[1,2,3,4] x) => (float[1,2,3,8] y) <int64[8] p = {0,0,0,5,0,0,0,-1}> {
+        y = Pad <mode = "wrap"> (x, p)
+    }"""
+    found = outcomes(fix(model, target=name, verify=True).report)
+    assert {("rewrites", name, "verified"), ("model", name, "verified")} <= set(found)

@@ -1,0 +1,174 @@
+"""Padding inside convolutions and pools: its meaning, its forms, and the rows about it."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+import runtimes
+from graphs import SWEEP, codes, feeds_for, fix, ops, parse
+from random_windows import one_operator, random_windows
+
+from onnxpad._edit.editor import edit
+from onnxpad._files.convert import to_ir, to_proto
+from onnxpad._files.weights import Weights
+from onnxpad._passes import windows
+from onnxpad._read.survey import survey
+from onnxpad._runtime.job import Job
+from onnxpad._trials.compare import distance, identical
+from onnxpad._trials.reference import Evaluator
+
+COUNTS = {"ort-web": 25, "ort-web@1.22": 15, "ort-webgpu": 40, "ncnn": 10, "litert": 10}
+COUNTS |= {"openvino": 40, "ort-qnn": 25, "mnn": 40}
+
+
+def test_the_definition_is_torchs():
+    torch = runtimes.module("torch")
+    functions, x = torch.nn.functional, np.random.default_rng(0).standard_normal((1, 4, 9), "f4")
+    for k, s, p, n, ceil in itertools.product((2, 3, 4), (1, 2, 3), (0, 1), (6, 7), (0, 1)):
+        given = {"kernel_shape": [k], "strides": [s], "pads": [p, p]}
+        part = torch.from_numpy(x[..., :n])
+        cases = [("MaxPool", {"ceil_mode": ceil}, functions.max_pool1d(part, k, s, p, 1, ceil > 0))]
+        for counts in (0, 1):
+            wanted = functions.avg_pool1d(part, k, s, p, ceil > 0, counts > 0)
+            cases.append(("AveragePool", {"ceil_mode": ceil, "count_include_pad": counts}, wanted))
+        weight = one_operator("Conv", given, part.shape, 22).graph.initializer[0]
+        w = torch.tensor(onnx.numpy_helper.to_array(weight))
+        cases.append(("Conv", {}, functions.conv1d(part, w, None, s, p)))
+        transposed = functions.conv_transpose1d(part, w, None, s, p, s - 1)
+        cases.append(("ConvTranspose", {"output_padding": [s - 1]}, transposed))
+        for op, more, wanted in cases:
+            got = Evaluator(one_operator(op, given | more, part.shape, 22))({"x": part.numpy()})
+            assert distance(got, wanted.numpy()) < 1e-6, (op, given, more, n)
+
+
+@pytest.mark.parametrize(
+    ("auto_pad", "expected"), [("SAME_UPPER", [2, 3, 4, 4]), ("SAME_LOWER", [1, 2, 3, 4])]
+)
+def test_same_puts_the_odd_one_at_its_end(auto_pad, expected):
+    model = one_operator("MaxPool", {"kernel_shape": [2], "auto_pad": auto_pad}, (1, 1, 4), 22)
+    assert Evaluator(model)({"x": np.float32([[[1, 2, 3, 4]]])}).ravel().tolist() == expected
+
+
+def every_form(model):
+    for turn in itertools.count():
+        found = survey(copy := to_ir(model), Weights())
+        patches = [patch for site in found.sites for patch in windows.propose(site, found.facts)]
+        if turn >= len(patches):
+            return
+        if edit(copy, [patches[turn]]):
+            yield patches[turn].why, to_proto(copy)
+
+
+def test_every_form_of_a_window_matches_the_definition():
+    tried = set()
+    for model, feeds in random_windows(0, 50 * SWEEP):
+        for name, form in every_form(model):
+            onnx.checker.check_model(form)
+            for given in (feeds, feeds_for(model, 12)):
+                assert distance(Evaluator(form)(given), Evaluator(model)(given)) < 1e-5, name
+            tried.add(name)
+    assert len(tried) >= 5
+
+
+SPECIAL = {
+    "infinities": "(float[1,1,5] x) => (float[?,?,?] y) { y = MaxPool <{}> (x) }",
+    "bytes": "(int8[1,1,5] x) => (int8[?,?,?] y) { y = MaxPool <{}> (x) }",
+    "zero point": """(uint8[1,1,5] x) => (int32[?,?,?] y) <uint8[1,1,3] w = {1,2,3}, uint8 z = {9}>
+        { y = ConvInteger <{}> (x, w, z) }""",
+    "quantised": """(uint8[1,1,5] x) => (uint8[?,?,?] y)
+        <uint8[1,1,3] w = {1,2,3}, uint8 z = {9}, uint8 o = {0}, float s = {1}, float t = {8}>
+        { y = QLinearConv <{}> (x, s, z, w, s, o, t, z) }""",
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_the_padding_that_is_moved_out_acts_as_the_operators_own(name):
+    model = parse(SPECIAL[name].replace("<{}>", "<kernel_shape = [3], pads = [2,1]>"))
+    values = {"infinities": [-np.inf, -np.inf, 3, np.inf, -np.inf], "bytes": [-128, -128, 3, 9, -7]}
+    feeds = feeds_for(model, given={"x": [[values.get(name, [1, 200, 3, 9, 77])]]})
+    forms = [form for _, form in every_form(model)]
+    assert forms and all(identical(Evaluator(f)(feeds), Evaluator(model)(feeds)) for f in forms)
+
+
+def test_a_pool_that_gives_indices_keeps_its_padding_and_is_reported():
+    model = parse("""(float[1,1,5,5] x) => (float[?,?,?,?] y, int64[?,?,?,?] i) {
+        y, i = MaxPool <kernel_shape = [2,2], dilations = [2,2], pads = [2,2,2,2]> (x)
+    }""")
+    result = fix(model)
+    assert (ops(result.model), codes(result.report, "error")) == (
+        ["MaxPool"],
+        ["pad-exceeds-kernel"],
+    )
+
+
+def test_an_operator_that_is_right_is_not_touched():
+    given = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}
+    model = one_operator("MaxPool", given, (1, 4, 8, 8), 17)
+    assert fix(model, target=["ort-cpu", "openvino", "opencv"]).model == model
+    in_a_page = fix(model, target="ort-web")
+    assert (ops(in_a_page.model), in_a_page.report.windows["restated"]) == (["MaxPool"], 1)
+
+
+def can_run(worker, model, feeds):
+    """A runtime that gets the operator wrong with no padding is not at fault about padding."""
+    node = model.graph.node[0]
+    keep = ("kernel_shape", "strides", "dilations")
+    given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name in keep}
+    x, opset = (
+        np.pad(feeds["x"], [(0, 0)] * 2 + [(2, 2)] * (feeds["x"].ndim - 2)),
+        model.opset_import,
+    )
+    wanted = Evaluator(one_operator(node.op_type, given, x.shape, opset[0].version))({"x": x})
+    bare = one_operator(node.op_type, given, x.shape, opset[0].version, wanted.shape)
+    answer = worker.run(Job(bare.SerializeToString(), {"x": x}))
+    return not answer.failure and not answer.on_cpu and distance(answer.outputs[0], wanted) < 5e-3
+
+
+@pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.PHONES)
+def test_by_the_table_alone_a_window_is_right_or_reported(runtime, name):
+    worker, wrong, reported, count = runtime(name), [], 0, COUNTS.get(name, 80) * SWEEP
+    for model, feeds in random_windows(1, count, static=name in runtimes.PHONES):
+        result = fix(model, target=name)
+        if not result.report.ok:
+            reported += 1
+            continue
+        answer = worker.run(Job(result.model.SerializeToString(), feeds))
+        tolerance = 5e-3 if name == "ort-qnn" else 1e-4
+        if answer.failure or distance(answer.outputs[0], Evaluator(model)(feeds)) > tolerance:
+            wrong += [onnx.printer.to_text(model.graph.node[0])] * can_run(worker, model, feeds)
+    assert wrong == []
+    assert reported <= 0.1 * count
+
+
+@pytest.mark.parametrize(
+    "name", ["ort-cpu@1.20", "tract", "opencv@4", "openvino", "mnn", "ort-qnn"]
+)
+def test_portable_is_right_wherever_it_is_run(runtime, name):
+    worker, outcomes = runtime(name), []
+    for model, feeds in random_windows(2, 15 * SWEEP, static=True, ranks=[2]):
+        if (result := fix(model, target="portable")).report.ok and can_run(worker, model, feeds):
+            answer = worker.run(Job(result.model.SerializeToString(), feeds))
+            outcomes.append(answer.failure or distance(answer.outputs[0], Evaluator(model)(feeds)))
+    assert len(outcomes) > 8 * SWEEP
+    assert [each for each in outcomes if isinstance(each, str) or each > 5e-3] == []
+
+
+@pytest.mark.parametrize("target", ["ort-cpu", "tract", "opencv@4"])
+@pytest.mark.parametrize("size", [[1, 2, 7, 2], [1, 2, 2, 9]])
+def test_center_crop_pad_is_a_pad(run_fixed, target, size):
+    model = parse(f"""(float[1,2,4,5] x) => (float[?,?,?,?] y)
+        <int64[4] s = {{{",".join(map(str, size))}}}> {{ y = CenterCropPad (x, s) }}""")
+    wanted = onnx.reference.ReferenceEvaluator(model).run(None, feeds_for(model))[0]
+    assert identical(run_fixed(model, target), wanted)
+
+
+@pytest.mark.parametrize("target", ["tract", "opencv@4"])
+def test_the_symmetric_padding_of_tf2onnx_is_read(run_fixed, target):
+    model = parse("""(float[1,1,2,4] x) => (float[?,?,?,?] y)
+        <int64[8] one = {0,0,0,1,0,0,0,1}, int64[8] p = {0,0,0,2,0,0,0,2},
+         bool[10] keep = {1,1,0,1,1,1,1,0,1,1}> {
+        a = Pad (x, one)  b = Pad <mode = "reflect"> (a, p)  y = Compress <axis = 3> (b, keep)
+    }""")
+    x = feeds_for(model)["x"]
+    assert identical(run_fixed(model, target), np.pad(x, [(0, 0)] * 3 + [(2, 2)], "symmetric"))
