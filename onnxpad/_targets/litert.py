@@ -65,6 +65,13 @@ _LIMITS = (
         w.case("Conv", "9", "kernel_shape=[3], strides=[3], pads=[0,1]"),
     ),
     Limit(
+        "unsupported-op",
+        w.one_of("LpPool") & w.PADDED,
+        Effect.REFUSED,
+        "LiteRT has no LpPool with padding.",
+        w.case("LpPool", "6,6", "kernel_shape=[3,3], pads=[1,1,1,1]"),
+    ),
+    Limit(
         "unsupported-rank",
         w.dimensions(3) & (w.PADDED | w.CEIL_MODE) & (w.POOL | (w.SAME & w.GROUPED)),
         Effect.WRONG_VALUES,
@@ -84,7 +91,7 @@ _LIMITS = (
         & (
             w.OUTPUT_SHAPE
             | (w.SAME & (w.OUTPUT_PADDING | w.SAME_LOWER | w.SPREAD))
-            | (w.OUTPUT_PADDING & w.UNEVEN)
+            | (w.OUTPUT_PADDING & (w.UNEVEN | w.dimensions(3)))
         ),
         Effect.REFUSED,
         "LiteRT refuses or miscrops a ConvTranspose with output_shape, or most kinds of SAME.",

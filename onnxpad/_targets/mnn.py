@@ -93,11 +93,18 @@ _LIMITS = (
         w.SAME
         & (
             (w.CONV & ((w.PADDED & ~w.dimensions(2)) | w.same_falls_short(2)))
-            | (w.TRANSPOSED & (w.SPREAD | w.OUTPUT_PADDING))
+            | (w.TRANSPOSED & (w.SPREAD | w.OUTPUT_PADDING | w.dimensions(3)))
         ),
         Effect.WRONG_VALUES,
         "MNN gets SAME right only on a plain convolution of two dimensions.",
         w.case("Conv", "4,4,4", 'kernel_shape=[3,3,3], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "uneven-pads",
+        w.one_of("LpPool") & w.UNEVEN,
+        Effect.WRONG_VALUES,
+        "MNN gets an LpPool with uneven padding wrong.",
+        w.case("LpPool", "9,5", "kernel_shape=[3,3], pads=[0,0,2,2]"),
     ),
     Limit(
         "ceil-mode",

@@ -51,6 +51,13 @@ _LIMITS = (
         pad_case("constant", IMAGE, "0,0,0,-1,0,0,0,2"),
     ),
     Limit(
+        "inexact-fill",
+        c.ENDLESS_FILL,
+        Effect.REFUSED,
+        "ncnn cannot load a fill that is not finite.",
+        pad_case("constant", IMAGE, "0,0,0,1,0,0,0,2", fill="-inf"),
+    ),
+    Limit(
         "oversize-reflect",
         c.OVERSIZE_REFLECT,
         Effect.REFUSED,

@@ -19,7 +19,7 @@ def _positive(n: Any) -> Any:
     return torch.sym_min(torch.sym_max(n, 0), 1)
 
 
-_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+_NUMBERS: dict[str, Callable[..., Any]] = {
     "__lt__": lambda a, b: _positive(b - a),
     "__gt__": lambda a, b: _positive(a - b),
     "__le__": lambda a, b: _positive(b - a + 1),
