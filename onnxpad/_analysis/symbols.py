@@ -88,12 +88,20 @@ def leaves(values: Iterable[Integer]) -> list[Symbol]:
     return [symbol for symbol in in_order(values) if not symbol.operands]
 
 
-def evaluate(values: Iterable[Integer], given: Callable[[Symbol], Any]) -> list[Any]:
-    """The values, when each leaf is what `given` says: an integer, or an array of them."""
-    values, known = list(values), dict[Integer, Any]()
-    for symbol in in_order(values):
-        operands = [known.get(operand, operand) for operand in symbol.operands]
-        known[symbol] = ARITHMETIC[symbol.op](*operands) if operands else given(symbol)
+def evaluate(
+    values: Iterable[Integer],
+    given: Callable[[Symbol], Any],
+    known: dict[Integer, Any] | None = None,
+) -> list[Any]:
+    """The values, when each leaf is what `given` says: an integer, or an array of them.
+
+    `known` keeps what was worked out for the next call.
+    """
+    values, known = list(values), {} if known is None else known
+    for symbol in in_order(value for value in values if value not in known):
+        if symbol not in known:
+            operands = [known.get(operand, operand) for operand in symbol.operands]
+            known[symbol] = ARITHMETIC[symbol.op](*operands) if operands else given(symbol)
     return [known.get(value, value) for value in values]
 
 

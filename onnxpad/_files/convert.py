@@ -14,6 +14,7 @@ from onnxpad._report import OnnxPadError, brief, printable
 
 _UNNAMED = "\0"
 _SPARSE = "onnxpad.sparse"
+_WITH_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 @contextlib.contextmanager
@@ -96,16 +97,14 @@ def roots(model: ir.Model) -> list[ir.Graph]:
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            yield from attribute.as_graphs()
+        if (kind := attribute.type) in _WITH_GRAPHS and not attribute.is_ref():
+            yield from attribute.value if kind == ir.AttributeType.GRAPHS else [attribute.value]
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
     """Every node, those of a subgraph before the node that holds it."""
     for node in graph:
-        for subgraph in subgraphs(node):
+        for subgraph in subgraphs(node) if node.attributes else ():
             yield from walk(subgraph)
         yield node
 

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 import onnx
 
 Body = onnx.GraphProto | onnx.FunctionProto
+_GRAPH, _GRAPHS, _TENSORS = map(
+    onnx.AttributeProto.AttributeType.Value, ("GRAPH", "GRAPHS", "TENSORS")
+)
 
 
 def bodies(model: onnx.ModelProto) -> Iterator[Body]:
@@ -16,9 +19,10 @@ def bodies(model: onnx.ModelProto) -> Iterator[Body]:
         body = pending.pop()
         yield body
         for attribute in attributes(body):
-            if attribute.type == onnx.AttributeProto.GRAPH and attribute.HasField("g"):
+            if (kind := attribute.type) == _GRAPH and attribute.HasField("g"):
                 pending.append(attribute.g)
-            pending.extend(attribute.graphs)
+            elif kind == _GRAPHS:
+                pending.extend(attribute.graphs)
 
 
 def graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
@@ -48,7 +52,8 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 yield attribute.t
             elif attribute.HasField("sparse_tensor"):
                 sparse.append(attribute.sparse_tensor)
-            yield from attribute.tensors
+            elif attribute.type == _TENSORS:
+                yield from attribute.tensors
         for tensor in sparse:
             yield from (tensor.values, tensor.indices)
 

@@ -121,8 +121,10 @@ RUN_TIME_AMOUNTS = _of_pad(lambda pad: not pad.is_fixed)
 RUN_TIME_FILL = _of_pad(lambda pad: pad.fill is None)
 NONZERO_FILL = _of_pad(lambda pad: pad.fill != b"")
 ENDLESS_FILL = _of_pad(
-    lambda p: bool(p.fill and p.dtype is not None and p.dtype.kind == "f")
-    and not np.isfinite(np.frombuffer(p.fill or b"", p.dtype)).all()
+    lambda p: (
+        bool(p.fill and p.dtype is not None and p.dtype.kind == "f")
+        and not np.isfinite(np.frombuffer(p.fill or b"", p.dtype)).all()
+    )
 )
 FILL_LOST_IN_FLOAT32 = _fill_changes_as("float32")
 FILL_LOST_IN_UINT8 = _fill_changes_as("uint8")

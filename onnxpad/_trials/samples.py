@@ -115,6 +115,7 @@ class Sampler:
                 channels = weight[0] if window.op == "ConvTranspose" else (weight[1] or 1) * groups
                 self._fixed[sizes[1]] = channels or groups
         self._smaller = self._shrunk()
+        self._known: dict[Integer, Any] = {}
 
     @property
     def is_shrunk(self) -> bool:
@@ -123,7 +124,7 @@ class Sampler:
     @functools.cached_property
     def points(self) -> list[Point]:
         """The ordinary sizes first. Raises Entangled if there are none."""
-        axes = [np.array(self._at(three, _TURNS)) for three in self._axes]
+        axes = [np.array(self._at(three)) for three in self._axes]
         valid, short = self._fits(), np.zeros(len(_TURNS), bool)
         mode = self._site.pad.mode if isinstance(self._site, PadSite) else None
         for (size, begin, end), (symbol, _, _) in zip(axes, self._axes, strict=True):
@@ -160,10 +161,10 @@ class Sampler:
         return (ordinary + [point for point in points if point.short])[:_MOST_SAMPLES]
 
     def feeds(self, cut: Cut, point: Point) -> tuple[Feed, ...]:
+        at = np.searchsorted(_TURNS, point.turn)
+
         def numbers(values: Sequence[Integer]) -> tuple[int, ...]:
-            return tuple(
-                map(int, symbols.evaluate(values, lambda leaf: self._leaf(leaf, point.turn)))
-            )
+            return tuple(int(each[at]) for each in self._at(values))
 
         return tuple(
             (self.shape(numbers(x.dims)), None if x.content is None else numbers(x.content))
@@ -183,25 +184,27 @@ class Sampler:
             number = self._fixed[leaf]
         else:  # the axes of several inputs may have to be equal, for a reason that we do not see
             number = leaf.low + turn + place * (len(self._cut.inputs) == 1)
-        number = np.clip(number, max(leaf.low, -(2**31)), min(leaf.high, 2**31))
-        return number if np.ndim(number) else int(number)
+        low, high = max(leaf.low, -(2**31)), min(leaf.high, 2**31)
+        if isinstance(number, np.ndarray):
+            return np.minimum(np.maximum(number, low), high)
+        return min(max(int(number), low), high)
 
-    def _at(self, values: Sequence[Integer], turns: Array) -> list[Array]:
-        found = symbols.evaluate(values, lambda leaf: self._leaf(leaf, turns))
-        return [np.broadcast_to(number, turns.shape) for number in found]
+    def _at(self, values: Sequence[Integer]) -> list[Array]:
+        found = symbols.evaluate(values, lambda leaf: self._leaf(leaf, _TURNS), self._known)
+        return [n if isinstance(n, np.ndarray) else np.full(len(_TURNS), n) for n in found]
 
     def _fits(self) -> Array:
         """At which turns every window has room, and no tensor is too large."""
         valid = np.ones(len(_TURNS), bool)
         saved = math.prod(new / old for (_, old), new in self._smaller.items())
         for dims in {*(x.dims for x in self._cut.inputs), *self._cut.tensors}:
-            sizes = np.array(self._at(dims, _TURNS), float).reshape(len(dims), len(_TURNS))
+            sizes = np.array(self._at(dims), float).reshape(len(dims), len(_TURNS))
             valid &= np.maximum(sizes, 1).prod(0) * saved <= MOST_ELEMENTS
         for x in self._cut.inputs:
-            for size, lengths in zip(x.dims, self._at(x.dims, _TURNS), strict=True):
+            for size, lengths in zip(x.dims, self._at(x.dims), strict=True):
                 valid &= lengths >= isinstance(size, Symbol)
         for window, dims in self._cut.windows:
-            for span, lengths in zip(window.spans, self._at(dims[2:], _TURNS), strict=True):
+            for span, lengths in zip(window.spans, self._at(dims[2:]), strict=True):
                 valid &= (span.size is not None) | (lengths >= span.reach + span.stride)
         are_small = all(math.prod(blank.shape) <= MOST_ELEMENTS for blank in self._cut.blanks)
         return valid & are_small
