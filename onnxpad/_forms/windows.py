@@ -64,9 +64,20 @@ def with_explicit_pads(window: Window) -> Window:
 
 
 def moved_out(
-    mode: Mode, form: str, b: Builder, window: Window, operands: Sequence[ir.Value | None]
+    mode: Mode,
+    form: str,
+    b: Builder,
+    window: Window,
+    operands: Sequence[ir.Value | None],
+    *,
+    stored: bool = True,
 ) -> Sequence[ir.Value]:
-    if window.op == "ConvTranspose" or window.gives_indices:
+    """Unless `stored`, the divisors of an average are counted at run time."""
+    if (
+        window.op == "ConvTranspose"
+        or window.gives_indices
+        or not (stored or window.op == "AveragePool")
+    ):
         raise Unavailable
     # Repeating the edge changes no maximum, provided that each window holds the edge too.
     if mode is Mode.EDGE and (
@@ -80,7 +91,7 @@ def moved_out(
         raise Unavailable
     bare = without_padding(window, pad)
     [y] = _operator(b, bare, FORMS[form](b, b.x, pad), operands)
-    return [_rescaled(b, y, window, bare, pad, form) if window.op == "AveragePool" else y]
+    return [_rescaled(b, y, window, pad, form, stored) if window.op == "AveragePool" else y]
 
 
 def cropped_after(
@@ -112,6 +123,9 @@ WINDOW_FORMS: dict[str, Write] = {
         f"{mode} {form} before it": functools.partial(moved_out, mode, form)
         for mode, form in _BEFORE
     },
+    "Slice/Concat before it, and a count of its divisors": functools.partial(
+        moved_out, Mode.CONSTANT, "Slice/Concat", stored=False
+    ),
     "Slice after it": cropped_after,
     "Pad before it and Slice after": functools.partial(cropped_after, grown=True),
 }
@@ -226,15 +240,17 @@ def without_padding(window: Window, pad: Pad) -> Window:
 
 
 def _rescaled(
-    b: Builder, y: ir.Value, window: Window, bare: Window, pad: Pad, form: str
+    b: Builder, y: ir.Value, window: Window, pad: Pad, form: str, stored: bool
 ) -> ir.Value:
     """`y` was divided by the whole kernel."""
     if window.counts_padding and not _overhangs(window):
         return y
     if window.dtype is None:
         raise Unavailable
-    sizes = tuple(span.size or 0 for span in window.spans)
-    if 0 < math.prod(sizes) <= _MOST_STORED * math.prod(span.stride for span in window.spans):
+    sizes, bare = tuple(span.size or 0 for span in window.spans), without_padding(window, pad)
+    if stored and 0 < math.prod(sizes) <= _MOST_STORED * math.prod(
+        span.stride for span in window.spans
+    ):
         counts = divisors(window, sizes)
         if not counts.all():
             raise Unavailable

@@ -131,6 +131,14 @@ FILL_LOST_IN_UINT8 = _fill_changes_as("uint8")
 
 NEGATIVE = _on_any_axis(lambda a: _graded(possible=a.may_crop, certain=bool(a.fixed)))
 MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.fixed)))
+CROPS_A_FIXED_AXIS_AT_RUN_TIME = _on_any_axis(
+    lambda a: Applies(a.size is not None and a.may_crop and not a.fixed)
+)
+LAST_AXIS_GROWS_AT_END_ALONE = _of_pad(
+    lambda p: any(
+        a.index + 1 == len(p.shape or ()) and high(a.begin) <= 0 < high(a.end) for a in p.axes
+    )
+)
 CROPPED_TO_NOTHING = _on_any_axis(_cropped_away)
 OVERSIZE_REFLECT = mode_is(Mode.REFLECT) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 1))
 OVERSIZE_EDGE = mode_is(Mode.EDGE) & _on_any_axis(lambda a: _exceeds(a, a.amounts, 0))

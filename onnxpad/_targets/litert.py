@@ -9,7 +9,9 @@ from onnxpad._targets.limit import (
     Effect,
     Limit,
     Runtime,
+    When,
     axes_case,
+    case,
     image_slice_case,
     pad_case,
 )
@@ -56,6 +58,16 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "LiteRT's average counts the overhang that ceil_mode adds.",
         w.CEILED_AVERAGE_CASE,
+    ),
+    Limit(
+        "average-divisor",
+        c.op_is("Mul") & c.rank_above(3) & When(lambda op: len({*(op.shape or ())[1:]}) == 1),
+        Effect.WRONG_VALUES,
+        "If channels, rows and columns are equally many, onnx2tf turns the factors of an average.",
+        case(
+            "(float[1,3,4,4] x, float[1,1,3,3] w) => (float[?,?,?,?] y)"
+            "{ t = AveragePool <kernel_shape = [2,2]> (x) y = Mul (t, w) }"
+        ),
     ),
     Limit(
         "uneven-pads",

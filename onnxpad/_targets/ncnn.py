@@ -139,6 +139,18 @@ _LIMITS = (
         w.case("Conv", "5,5", 'kernel_shape=[3,3], auto_pad="SAME_LOWER"'),
     ),
     Limit(
+        "fusion-fails-to-load",
+        c.PAD & w.feeds(w.CONV & w.SAME),
+        Effect.REFUSED,
+        "pnnx crashes on a Pad before a Conv with SAME.",
+        w.case(
+            "Conv",
+            "5,5",
+            'kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER"',
+            before="0,0,1,0,0,0,1,0",
+        ),
+    ),
+    Limit(
         "ceil-mode",
         w.DROPS_LAST_WINDOW,
         Effect.WRONG_VALUES,

@@ -48,6 +48,17 @@ _LIMITS = (
         pad_case("constant", "float[4]", "-5,3"),
     ),
     Limit(
+        "negative-amounts",
+        c.CROPS_A_FIXED_AXIS_AT_RUN_TIME & ~c.has(Trait.FROM_DATA),
+        Effect.WRONG_VALUES,
+        "OpenVINO takes amounts that follow from sizes to be positive, and then fails on a crop.",
+        case(
+            "(float[9] x, float[n] z) => (float[?] y) <int64[1] k = {5}>"
+            "{ s = Shape (z) d = Sub (s, k) p = Concat <axis = 0> (d, d) y = Pad (x, p) }",
+            length=3,
+        ),
+    ),
+    Limit(
         "run-time-fill",
         c.RUN_TIME_FILL,
         Effect.WRONG_VALUES,

@@ -20,6 +20,7 @@ from onnxpad._targets.limit import (
     When,
     axes_case,
     case,
+    image_case,
     pad_case,
 )
 
@@ -33,6 +34,12 @@ def _starts_on_an_odd_column(found: Window) -> bool:
     is_even = last.stride == 2 and not last.kernel % 2
     return is_even and any(last.amounts(n)[0] % 2 for n in last.sizes)
 
+
+_PAST_A_TILE = (
+    w.CONV
+    & w.dimensions(1)
+    & w.on_any_axis(lambda s, n: not (n % 8 or s.length(n) % 8) and 8 * max(s.amounts(n)) > n)
+)
 
 _LIMITS = (
     _declined(
@@ -76,6 +83,25 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "QNN can repeat the wrong element for edge.",
         pad_case("edge", IMAGE, "0,0,2,1,0,0,1,2"),
+    ),
+    Limit(
+        "uneven-pads",
+        c.mode_is(Mode.CONSTANT)
+        & c.rank_above(2)
+        & c.LAST_AXIS_GROWS_AT_END_ALONE
+        & ~w.feeds(w.CONV),
+        Effect.WRONG_VALUES,
+        "QNN can misplace values if a constant Pad adds to the last axis only at its end.",
+        image_case(
+            "int64[8] p = {0,0,0,0,0,0,1,1}", "t = Pad (x, p) y = Neg (t)", "float[1,4,8,5]"
+        ),
+    ),
+    Limit(
+        "pad-exceeds-kernel",
+        _PAST_A_TILE | w.once_fused(_PAST_A_TILE),
+        Effect.WRONG_VALUES,
+        "On a multiple of 8, QNN gets a 1-D Conv wrong that pads by over an eighth of it.",
+        w.case("Conv", "8", "kernel_shape=[5], pads=[2,2]"),
     ),
     Limit(
         "ceil-mode",
