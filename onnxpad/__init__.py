@@ -9,6 +9,7 @@ from onnxpad._report import Finding, OnnxPadError, Report
 
 if TYPE_CHECKING:
     from onnxpad import torch as torch
+    from onnxpad._api.edit import edit
     from onnxpad._api.export import export
     from onnxpad._api.fix import check, fix
     from onnxpad._api.result import Result
@@ -22,6 +23,7 @@ __all__ = [
     "Report",
     "Result",
     "check",
+    "edit",
     "export",
     "fix",
     "library_path",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use: onnx takes a second to load, and torch may not be installed.
 _HOMES = {
     "check": "onnxpad._api.fix",
+    "edit": "onnxpad._api.edit",
     "export": "onnxpad._api.export",
     "fix": "onnxpad._api.fix",
     "library_path": "onnxpad._runtime.library",

@@ -61,7 +61,7 @@ class Finding:
 class Verification:
     """One comparison: its subject, what ran it, and how it ended."""
 
-    subject: Literal["rewrites", "model", "module"]
+    subject: Literal["rewrites", "model", "module", "edit"]
     runtime: str
     status: Status
     detail: str

@@ -28,54 +28,16 @@ Dims = Sequence[Integer | None]
 _NOTHING = Fact()
 
 SAME_AS_INPUT = frozenset(
-    [
-        "Abs",
-        "Ceil",
-        "Clip",
-        "Cos",
-        "Elu",
-        "Erf",
-        "Exp",
-        "Floor",
-        "Gelu",
-        "HardSigmoid",
-        "HardSwish",
-        "Identity",
-        "InstanceNormalization",
-        "LeakyRelu",
-        "Log",
-        "LogSoftmax",
-        "Neg",
-        "Reciprocal",
-        "Relu",
-        "Sigmoid",
-        "Sin",
-        "Softmax",
-        "Softplus",
-        "Sqrt",
-        "Tanh",
-    ]
+    """Abs Ceil Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity InstanceNormalization
+    LeakyRelu Log LogSoftmax Neg Reciprocal Relu Sigmoid Sin Softmax Softplus Sqrt Tanh""".split()
 )
 """The commonest ops that keep both type and sizes. Asking onnx would take ten times as long."""
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow"})
-_BROADCASTING = [
-    "Max",
-    "Min",
-    "Sum",
-    "Mean",
-    "Mod",
-    "Where",
-    "Equal",
-    "Less",
-    "LessOrEqual",
-    "Greater",
-    "GreaterOrEqual",
-    "And",
-    "Or",
-    "Xor",
-    "PRelu",
-]
+BROADCASTING = ARITHMETIC.union(
+    """Max Min Sum Mean Mod Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
+    PRelu""".split()
+)
 # Their sizes come from arithmetic that onnx and the runtimes each do in their own way.
 _DOUBTFUL = ("Upsample", "STFT", "DFT", "MaxUnpool", "MaxRoiPool", "Col2Im", "DeformConv")
 
@@ -294,7 +256,7 @@ def keeps_type(op: str, inputs: Sequence[Fact]) -> ir.DataType | None:
 
 _RULES: dict[str, Callable[[Node], Dims]] = {
     **dict.fromkeys(window.OPERATORS, _window),
-    **dict.fromkeys((*ARITHMETIC, *_BROADCASTING), _broadcast),
+    **dict.fromkeys(BROADCASTING, _broadcast),
     "Expand": lambda node: _broadcast(node, [node.dims(), node.vector(1)]),
     "ConstantOfShape": lambda node: node.vector(0),
     "Concat": _concat,

@@ -125,10 +125,11 @@ def fixed(
     verifier: Verifier | None,
     progress: Progress,
     earlier: Sequence[Finding | Verification] = (),
+    edited: Source | None = None,
 ) -> Result:
-    """`earlier` is what a step before this one has to report."""
+    """`earlier` is what a step before this one has to report, and `edited` what it made."""
     blocking.require_plain(source.skeleton)
-    goal = asked.goal
+    goal, loaded, source = asked.goal, source.skeleton, edited or source
     source, notes = for_static_targets(source, goal, inputs_for(source, asked))
     inputs = inputs_for(source, replace(asked, goal=replace(goal, ranges={})) if notes else asked)
     progress("Planning")
@@ -139,7 +140,7 @@ def fixed(
         progress("Blocking the channels")
         result, said = blocking.for_a_file(result)
         told += said
-    report = _report(source.skeleton, result.skeleton, plan.first, plan.made)
+    report = _report(loaded, result.skeleton, plan.first, plan.made)
     shown = (*goal.targets, *findings.other_targets(goal.targets))
     summed = functools.partial(
         _with, shown=shown, goal=goal, last=plan.last, more=outcome.elsewhere(plan, goal)

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable
 from pathlib import Path
@@ -51,17 +52,6 @@ def _targets(default: str) -> Decorator:
     return click.option("-t", "--target", "targets", multiple=True, metavar="TARGET", help=text)
 
 
-def _output(kind: str) -> Decorator:
-    return click.option("-o", "--output", metavar="PATH", help=f"Default: MODEL.{kind}.onnx.")
-
-
-def _beside(model: Path, kind: str) -> Path:
-    return (
-        model.parent
-        / f"{model.stem if model.suffix.lower() == '.onnx' else model.name}.{kind}.onnx"
-    )
-
-
 def _request(
     targets: tuple[str, ...],
     no_verify: bool,
@@ -99,34 +89,48 @@ def main() -> None:
     atexit.register(gc.freeze)
 
 
+def _writes(kind: str) -> Decorator:
+    """What `fix` and `edit` both take."""
+    options = (
+        _model,
+        click.option("-o", "--output", metavar="PATH", help=f"Default: MODEL.{kind}.onnx."),
+        _targets("ort-cpu"),
+        click.option(
+            "--opset",
+            default="auto",
+            metavar="auto|keep|N",
+            help="auto keeps the opset, but raises a model that wraps to 19 if that helps.",
+        ),
+        click.option(
+            "--any-size",
+            is_flag=True,
+            help="Also rewrite pads that raise on a short input. They get slower: see --dim first.",
+        ),
+        click.option(
+            "--custom-op", is_flag=True, help="Write onnxpad's faster Pad, which needs its library."
+        ),
+        *(_no_verify, _input, _shape, _json, _dim, _runner, _verbose),
+        click.option("--blocked", is_flag=True, help="Write a faster file for this kind of CPU."),
+    )
+    return lambda command: functools.reduce(lambda f, option: option(f), options[::-1], command)
+
+
+def _write(kind: str, make: Callable[..., Any], options: dict[str, Any]) -> bool:
+    model, output, as_json, verbose = map(options.pop, ("model", "output", "as_json", "verbose"))
+    stem = model.stem if model.suffix.lower() == ".onnx" else model.name
+    path = model.parent / f"{stem}.{kind}.onnx" if output is None else output
+    try:
+        with shown("Reading the model", after=0) as progress:
+            report = make(model, path, _request(**options), progress).report
+    except VerificationError as error:
+        report = error.report
+    return _show(report, model, as_json=as_json, verbose=verbose, is_fixed=True)
+
+
 @main.command()
-@_model
-@_output("fixed")
-@_targets("ort-cpu")
-@click.option(
-    "--opset",
-    default="auto",
-    metavar="auto|keep|N",
-    help="auto keeps the opset, but raises a model that wraps to 19 if the targets gain by it.",
-)
-@click.option(
-    "--any-size",
-    is_flag=True,
-    help="Also rewrite pads that raise on a short input. They get slower: see --dim first.",
-)
-@click.option(
-    "--custom-op", is_flag=True, help="Write onnxpad's faster Pad, which needs its library."
-)
-@_no_verify
-@_input
-@_shape
-@_json
-@_dim
-@_runner
-@_verbose
-@click.option("--blocked", is_flag=True, help="Write a faster file for this kind of CPU alone.")
+@_writes("fixed")
 @exits
-def fix(*, model: Path, output: str | None, as_json: bool, verbose: bool, **options: Any) -> bool:
+def fix(**options: Any) -> bool:
     """Write all the padding in the best form for the targets, and try it there.
 
     \b
@@ -136,15 +140,38 @@ def fix(*, model: Path, output: str | None, as_json: bool, verbose: bool, **opti
       onnxpad fix voice.onnx --dim samples=2000.. --input rate=rate.npy
       onnxpad fix model.onnx --runner "python run_on_my_npu.py"
     """
-    try:
-        with shown("Reading the model", after=0) as progress:
-            from onnxpad._api.fix import run_fix
 
-            path = _beside(model, "fixed") if output is None else output
-            report = run_fix(model, path, _request(**options), progress).report
-    except VerificationError as error:
-        report = error.report
-    return _show(report, model, as_json=as_json, verbose=verbose, is_fixed=True)
+    def make(*arguments: Any) -> Any:
+        from onnxpad._api.fix import run_fix
+
+        return run_fix(*arguments)
+
+    return _write("fixed", make, options)
+
+
+@main.command()
+@click.option("--mode", metavar="wrap|reflect|edge|constant", help="What every border becomes.")
+@click.option("--axes", metavar="A,B", help="Axes of the input. Default: every spatial one.")
+@click.option("--multiple", metavar="N|auto", help="Pad the input to this, and crop the output.")
+@_writes("edited")
+@exits
+def edit(*, mode: str | None, axes: str | None, multiple: str | None, **options: Any) -> bool:
+    """Change what a model does at its borders, and then fix it.
+
+    \b
+    Examples:
+      onnxpad edit texture.onnx --mode wrap
+      onnxpad edit panorama.onnx --mode wrap --axes 3 -t ort-web
+      onnxpad edit unet.onnx --multiple auto
+    """
+
+    def make(*arguments: Any) -> Any:
+        from onnxpad._api.edit import run_edit, wish
+        from onnxpad._cli.arguments import read_axes
+
+        return functools.partial(run_edit, wanted=wish(mode, read_axes(axes), multiple))(*arguments)
+
+    return _write("edited", make, options)
 
 
 @main.command()

@@ -1,4 +1,4 @@
-"""Reads --input, --shape and --dim."""
+"""Reads --input, --shape, --dim and --axes."""
 
 from __future__ import annotations
 
@@ -31,6 +31,13 @@ def read_dims(texts: Sequence[str]) -> dict[str, tuple[int | None, int | None]]:
         low, high = (int(n) if n else None for n in (match[2], match[4] if match[3] else match[2]))
         found[match[1]] = low, high
     return found
+
+
+def read_axes(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(n) for n in re.split(r"[,\s]+", text.strip("[](), "))]
+    except ValueError:
+        raise OnnxPadError(f"--axes takes numbers, as in 2,3, not '{printable(text)}'.") from None
 
 
 def _array(text: str) -> tuple[str, Array]:

@@ -13,11 +13,14 @@ _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 _COLOURS |= {"failed": "red", "not compared": "yellow", "verified": "green"}
 _INDENT = " " * 9
 _MOST_GROUPS = 4
+_HEADLINES = ("edited", "shape-fixed")
 
 
 def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
     wrote = f" Wrote {report.output}." if report.output else " Nothing was written."
     say(_verdict(report), wrote * is_fixed)
+    for note in (f for f in report.findings if f.code in _HEADLINES and not verbose):
+        say(f"{note.cause} {note.remedy}")
     _counts(report, is_fixed=is_fixed)
     _verification(report.verification, verbose=verbose)
     requested = {summary.target for summary in report.targets if summary.requested}
@@ -46,7 +49,7 @@ def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
         names = ", ".join(t.target + " (from source)" * (t.evidence == "source") for t in others)
         say(f"It would fail on {names}. Add -t for any that you ship to.")
     shown = sum(map(len, (*groups[:_MOST_GROUPS], *repaired[:_MOST_GROUPS])))
-    if hidden := len(report.findings) - shown:
+    if hidden := sum(f.code not in _HEADLINES for f in report.findings) - shown:
         say(f"--verbose shows {count(hidden, 'more finding')}.")
 
 
@@ -58,10 +61,10 @@ def findings(found: Iterable[Finding], model: Path) -> None:
 def _verdict(report: Report) -> tuple[str, str]:
     requested = [t for t in report.targets if t.requested]
     if not report.ok:
-        failing = [t.target for t in requested if t.errors] or [t.target for t in requested]
-        return f"Errors on {', '.join(failing)}.", "bold red"
+        failing = ", ".join(t.target for t in requested if t.errors)
+        return f"Errors{failing and ' on '}{failing}.", "bold red"
     names = ", ".join(f"{t.target} ({_how_known(t)})" for t in requested)
-    if not report.pads["found"] and not report.windows["found"]:
+    if not report.pads["found"] + report.windows["found"]:
         return "No errors: the model has no padding.", "bold green"
     is_sure = all(t.seen for t in requested) and all(
         s.status == "verified" for s in report.verification

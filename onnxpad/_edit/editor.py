@@ -14,6 +14,7 @@ from onnxpad._edit.names import MARK, origin, site_label
 from onnxpad._edit.patch import (
     Change,
     Declaration,
+    Detour,
     Name,
     Operand,
     Opset,
@@ -78,6 +79,9 @@ class _Editor:
                         self._replace(node, self._splice(operand, node))
                     else:
                         self._bypass(node, self._current(operand))
+            case Detour(value, piece, is_output):
+                node = self._after_output(value) if is_output else self._after_input(value)
+                self._replace(node, self._splice(piece, node))
             case OwnFunction(function, calls):
                 self._call_a_copy(function, calls)
             case Declaration(value, dtype, shape):
@@ -218,6 +222,31 @@ class _Editor:
             self._replace(node, copy.outputs)
         else:
             self._replace(node, [value])
+
+    def _after_input(self, value: ir.Value) -> ir.Node:
+        """A node that copies it for all its readers."""
+        readers, graph = list(value.uses()), self._model.graph
+        node = ir.node("Identity", [value], name=self._fresh(str(value.name)))
+        node.outputs[0].name = self._fresh(str(value.name))
+        graph.insert_before(graph[0], node)
+        for reader, index in readers:
+            reader.replace_input_with(index, node.outputs[0])
+        return node
+
+    def _after_output(self, value: ir.Value) -> ir.Node:
+        """A node that copies it, and takes its name and its place among the outputs."""
+        graph, node = (
+            self._model.graph,
+            ir.node("Identity", [value], name=self._fresh(str(value.name))),
+        )
+        [copy], name = node.outputs, value.name
+        value.name = self._fresh(str(name))
+        copy.name, copy.type, copy.shape = name, value.type, value.shape
+        copy.doc_string = value.doc_string
+        graph.append(node)
+        for index in [i for i, output in enumerate(graph.outputs) if output is value]:
+            graph.outputs[index] = copy
+        return node
 
     def _call_a_copy(self, function: ir.Function, calls: Iterable[ir.Node]) -> None:
         copy = function.clone()

@@ -10,6 +10,8 @@ import onnx_ir as ir
 from onnxpad._files.convert import label
 
 MARK = "/onnxpad/"
+EDITED = "/edited/"
+"""Marks the nodes that `edit` adds. From then on they are the model's own."""
 
 
 def standing_for(name: str) -> str | None:

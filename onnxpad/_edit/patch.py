@@ -94,4 +94,13 @@ class Name:
     name: str
 
 
-Change = Patch | OwnFunction | Declaration | Opset | Name
+@dataclass(frozen=True)
+class Detour:
+    """Sends an input of the model through `piece` first, or an output through it last."""
+
+    value: ir.Value
+    piece: Piece
+    is_output: bool
+
+
+Change = Patch | Detour | OwnFunction | Declaration | Opset | Name

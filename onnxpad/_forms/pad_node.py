@@ -19,9 +19,10 @@ def pad_node(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     return _with_slice(b, x, pad, [axis for axis in pad.axes if axis.fixed and axis.may_mix])
 
 
-def pad_and_slice(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
-    """No negative amount reaches the Pad."""
-    return _with_slice(b, x, pad, [axis for axis in pad.axes if axis.may_crop])
+def pad_and_slice(b: Builder, x: ir.Value, pad: Pad, *, is_whole: bool = True) -> ir.Value:
+    """No negative amount reaches the Pad. Unless `is_whole`, `b` has other amounts too."""
+    apart = [axis for axis in pad.axes if axis.may_crop]
+    return _with_slice(b, x, pad, apart) if apart or is_whole else _node(b, x, pad)
 
 
 def pad_with_fill(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:

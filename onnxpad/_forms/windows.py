@@ -42,11 +42,11 @@ Write = Callable[[Builder, Window, Sequence[ir.Value | None]], Sequence[ir.Value
 def as_stated(
     b: Builder, window: Window, operands: Sequence[ir.Value | None]
 ) -> Sequence[ir.Value]:
-    return _operator(b, window, b.x, operands)
+    return operator(b, window, b.x, operands)
 
 
 def explicit(b: Builder, window: Window, operands: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
-    return _operator(b, with_explicit_pads(window), b.x, operands)
+    return operator(b, with_explicit_pads(window), b.x, operands)
 
 
 def with_explicit_pads(window: Window) -> Window:
@@ -90,7 +90,7 @@ def moved_out(
     if not pad.axes:
         raise Unavailable
     bare = without_padding(window, pad)
-    [y] = _operator(b, bare, FORMS[form](b, b.x, pad), operands)
+    [y] = operator(b, bare, FORMS[form](b, b.x, pad), operands)
     return [_rescaled(b, y, window, pad, form, stored) if window.op == "AveragePool" else y]
 
 
@@ -111,7 +111,7 @@ def cropped_after(
         x, shape = FORMS["Pad"](b, x, pad), pad.output_shape or shape
         ends = [e + n * s.stride for e, n, s in zip(ends, steps, window.spans, strict=True)]
     bare = _transposed(replace(window, shape=shape), [(0, min(end, 0)) for end in ends])
-    [y] = _operator(b, bare, x, operands)
+    [y] = operator(b, bare, x, operands)
     cuts = zip(range(2, len(shape)), window.spans, ends, strict=True)
     return [b.slice(y, [(i, span.begin, -end if end > 0 else END) for i, span, end in cuts])]
 
@@ -139,13 +139,7 @@ def repairs() -> Iterator[str]:
 def build(
     name: str, window: Window, operands: tuple[bool, ...], opset: int, around: Around
 ) -> Form | None:
-    """`operands` says which of the inputs after the first the node has. Each is `operandN`."""
-    b = Builder(opset, window.dtype, window.shape)
-    weight = 3 if window.op == "QLinearConv" else 1
-    others = [
-        b.input(f"operand{i}", None, window.weight if i == weight else None) if is_given else None
-        for i, is_given in enumerate(operands, 1)
-    ]
+    b, others = builder(window, operands, opset)
     try:
         model = b.finish(*WINDOW_FORMS[name](b, window, others))
     except (Unavailable, Undefined):
@@ -154,7 +148,39 @@ def build(
     return described(name, b, model, around, least)
 
 
-def _operator(
+def builder(
+    window: Window, operands: Sequence[bool], opset: int
+) -> tuple[Builder, list[ir.Value | None]]:
+    """`operands` says which of the inputs after the first the node has. Each is `operandN`."""
+    b = Builder(opset, window.dtype, window.shape)
+    weight = 3 if window.op == "QLinearConv" else 1
+    return b, [
+        b.input(f"operand{i}", None, window.weight if i == weight else None) if is_given else None
+        for i, is_given in enumerate(operands, 1)
+    ]
+
+
+def reach_beyond(window: Window) -> Pad:
+    """The elements beyond the input of a ConvTranspose that would add to its output."""
+    pairs = [
+        ((s.reach - 1 - s.begin) // s.stride, (s.growth - 1 + s.begin) // s.stride + 1)
+        for s in window.spans
+    ]
+    return _pad(window, [(max(begin, 0), max(end, 0)) for begin, end in pairs])
+
+
+def cropping(window: Window, pad: Pad) -> Window:
+    """The ConvTranspose that has the same output positions after `pad`."""
+    added = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+    pads = [
+        (span.begin, span.end)[side] + span.stride * added.get(i, (0, 0))[side]
+        for side in (0, 1)
+        for i, span in enumerate(window.spans, 2)
+    ]
+    return window.with_pads(pads, pad.output_shape)
+
+
+def operator(
     b: Builder, window: Window, x: ir.Value, operands: Sequence[ir.Value | None]
 ) -> Sequence[ir.Value]:
     attributes = {k: [*v] if isinstance(v, tuple) else v for k, v in window.attributes}
@@ -265,4 +291,4 @@ def _rescaled(
         beyond = {axis.index: axis.end for axis in pad.axes}
         rest = [(0, beyond.get(i, 0) - s.end) for i, s in enumerate(window.spans, 2)]  # type: ignore[operator]
         pad = _pad(replace(window, shape=stated.output_shape or ()).changed(), rest)
-    return b.op("Div", y, _operator(b, bare, FORMS[form](b, ones, pad), [])[0])
+    return b.op("Div", y, operator(b, bare, FORMS[form](b, ones, pad), [])[0])

@@ -98,7 +98,7 @@ _LIMITS = (
     ),
     Limit(
         "pad-exceeds-kernel",
-        _PAST_A_TILE | w.once_fused(_PAST_A_TILE),
+        w.fused_or_not(_PAST_A_TILE),
         Effect.WRONG_VALUES,
         "On a multiple of 8, QNN gets a 1-D Conv wrong that pads by over an eighth of it.",
         w.case("Conv", "8", "kernel_shape=[5], pads=[2,2]"),
@@ -121,7 +121,7 @@ _LIMITS = (
     ),
     Limit(
         "average-divisor",
-        (w.AVERAGE & w.PADDED) | w.once_fused(w.AVERAGE),
+        w.fused_or_not(w.AVERAGE & w.PADDED),
         Effect.WRONG_VALUES,
         "QNN gets many an average wrong that has padding or follows a zero Pad, by no clear rule.",
         w.case("AveragePool", "9", "kernel_shape=[3], pads=[1,1], count_include_pad=1"),
@@ -149,7 +149,7 @@ _LIMITS = (
     ),
     Limit(
         "pad-exceeds-kernel",
-        w.CONV & w.READS_ONLY_PADDING,
+        w.fused_or_not(w.CONV & w.READS_ONLY_PADDING),
         Effect.WRONG_VALUES,
         "QNN can get a convolution wrong if some window reads only padding.",
         w.case("Conv", "6,7", "kernel_shape=[2,2], pads=[2,2,0,1]"),

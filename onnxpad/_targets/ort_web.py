@@ -143,9 +143,11 @@ _LIMITS = (
     ),
     Limit(
         "uneven-pads",
-        w.one_of("Conv")
-        & w.dimensions(3)
-        & w.holds(lambda found: len({*found.get("pads", ())}) > 1),
+        w.fused_or_not(
+            w.one_of("Conv")
+            & w.dimensions(3)
+            & w.holds(lambda found: len({*found.get("pads", ())}) > 1)
+        ),
         Effect.REFUSED,
         "In three dimensions, onnxruntime-web needs all six of a Conv's pads to be equal.",
         w.case("Conv", "3,3,3", "kernel_shape=[2,2,2], pads=[0,1,0,0,1,0]"),

@@ -55,6 +55,10 @@ def once_fused(when: When) -> When:
     return FUSABLE_ZEROS & When(test)
 
 
+def fused_or_not(when: When) -> When:
+    return when | once_fused(when)
+
+
 def _as_op(pad: Op, found: Window) -> Op:
     return replace(
         pad, type=found.op, shape=found.shape, pad=None, window=found, readers=frozenset()

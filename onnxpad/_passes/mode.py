@@ -1,0 +1,237 @@
+"""For `edit`: makes every border on some of the input's axes one of another mode.
+
+- A pad, in any spelling, takes the mode. If it crops too, it does so afterwards.
+- A convolution or a pool has its padding on those axes moved out into such a pad.
+- A ConvTranspose or a Resize gets as many elements more as it can reach, and a longer crop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpad._analysis import symbols
+from onnxpad._analysis.values import Facts
+from onnxpad._edit.editor import int64s
+from onnxpad._edit.names import EDITED
+from onnxpad._edit.patch import Patch, Piece
+from onnxpad._files.convert import all_nodes, name_of
+from onnxpad._forms import windows
+from onnxpad._forms.catalogue import Form
+from onnxpad._forms.pad_node import pad_and_slice
+from onnxpad._forms.small_graph import END, Builder, Unavailable, crop, resized, split
+from onnxpad._meaning.pad import Axis, Mode, Pad
+from onnxpad._meaning.window import Undefined, Window
+from onnxpad._passes import rewrite
+from onnxpad._passes.context import Context
+from onnxpad._passes.windows import piece as window_piece
+from onnxpad._read.axes import RESIZES, Axes, InputAxis, at_lengths
+from onnxpad._read.site import PadSite
+from onnxpad._read.windows import is_window, window_of
+
+_UNTRACED = "its axis does not follow from an axis of the model's inputs"
+_FINEST = 64  # a Resize by a ratio with a larger denominator would need as long a border
+
+
+class _Left(Exception):
+    """Why a border stays as it is."""
+
+
+def propose(
+    context: Context, axes: Axes, chosen: Collection[InputAxis] | None, mode: Mode
+) -> Iterator[tuple[ir.Node, Patch | str]]:
+    """For each border on the `chosen` axes, or on any spatial one, a patch or why there is none."""
+    changer = _Changer(context, axes, chosen, mode)
+    for node in all_nodes(context.facts.model):
+        try:
+            if patch := changer.patch(node):
+                yield node, patch
+        except _Left as reason:
+            yield node, str(reason)
+        except (Unavailable, Undefined):
+            yield node, f"no Pad at opset {context.facts.opset} says what it would then need"
+
+
+class _Changer:
+    def __init__(
+        self, context: Context, axes: Axes, chosen: Collection[InputAxis] | None, mode: Mode
+    ) -> None:
+        self._context, self._facts, self._axes, self._mode = context, context.facts, axes, mode
+        self._chosen, self._is_any = set(chosen or axes.spatial), chosen is None
+        self._rank = len({axis.position for axis in axes.spatial})
+        self._fixed = at_lengths(context.facts, {})
+
+    def patch(self, node: ir.Node) -> Patch | None:
+        site = self._context.ending_in.get(node.outputs[0]) if node.outputs else None
+        if isinstance(site, PadSite):
+            return self._pad(site)
+        if site and site.obstacle:
+            raise _Left(site.obstacle)
+        if node.op_type in RESIZES and not node.domain:
+            return self._resize(node)
+        if self._mode is Mode.CONSTANT:
+            return None
+        if (window := window_of(node, self._facts)) is not None:
+            return self._window(node, window)
+        given = self._facts.attributes(node)
+        pads = any(np.ravel(given.get("pads") or 0)) or "SAME" in str(given.get("auto_pad"))
+        if node.op_type in ("GridSample", "ConvTranspose") or (pads and not is_window(node)):
+            raise _Left(f"the border of this {node.op_type} is not one that onnxpad reads")
+        return None
+
+    def _among(self, x: ir.Value | None, indices: Collection[int], *, is_spatial: bool) -> set[int]:
+        """Those that are chosen. With no choice made, one that only looks spatial counts too."""
+        tracks = {i: self._axes.of(x, i) for i in indices}
+        if None in tracks.values() and not (self._is_any and is_spatial):
+            raise _Left(_UNTRACED)
+        return {i for i, track in tracks.items() if not track or track.axis in self._chosen}
+
+    def _pad(self, site: PadSite) -> Patch | None:
+        pad, readers = site.pad, site.around.readers
+        growing = [axis.index for axis in pad.axes if axis.may_grow]
+        is_ours = EDITED in name_of(site.last) and site.source.is_graph_input()  # to a multiple
+        if pad.mode is self._mode or is_ours or self._facts.is_constant(site.source):
+            return None
+        # Where a pad of the channels stands beside it, a traced axis tells what the others are.
+        traced = [i for i in range(len(pad.shape or ())) if self._is_spatial(site.source, i)]
+        if self._rank and len(traced) >= self._rank:
+            growing = [i for i in growing if i in traced or self._axes.of(site.source, i)]
+        feeds = any(len(window.spans) >= self._rank for window in readers)
+        if not (
+            mine := self._among(
+                site.source, growing, is_spatial=feeds and min(growing, default=2) > 1
+            )
+        ):
+            return None
+        b = Builder(self._facts.opset, pad.dtype, pad.shape, pad.amounts)
+        ours = [axis for axis in pad.axes if axis.index in mine]
+        y = self._grown(b, b.x, pad.with_axes(split(axis)[0] for axis in ours))
+        rest = resized(pad, [replace(axis, size=None) for axis in ours])
+        y = _padded(b, crop(b, y, ours), rest.with_axes(a for a in pad.axes if a not in ours))
+        patch = rewrite.as_patch(site, Form("", b.finish(y), (), None, None), self._context)
+        [written] = patch.replacements.values()
+        assert isinstance(written, Piece)
+        return replace(self._patch(site.last, written), needs_first=patch.needs_first)
+
+    def _is_spatial(self, x: ir.Value, index: int) -> bool:
+        track = self._axes.of(x, index)
+        return track is not None and track.axis in self._axes.spatial
+
+    def _window(self, node: ir.Node, window: Window) -> Patch | None:
+        b, operands = windows.builder(
+            window, [*map(bool, self._facts.inputs(node)[1:])], self._facts.opset
+        )
+        is_transposed = window.op == "ConvTranspose"
+        pad = windows.reach_beyond(window) if is_transposed else windows.as_pad(b, window)
+        indices, x = [axis.index for axis in pad.axes], node.inputs[0]
+        if not (mine := self._among(x, indices, is_spatial=len(window.spans) >= self._rank)):
+            return None
+        if window.gives_indices:
+            raise _Left("the indices that it returns would change")
+        moved = pad.with_axes(axis for axis in pad.axes if axis.index in mine)
+        y = self._grown(b, b.x, moved)
+        if is_transposed:
+            bare = windows.cropping(window, moved)
+        else:
+            others = [axis for axis in pad.axes if axis.index not in mine]
+            open_ended = pad.with_axes(axis for axis in others if not axis.fixed)
+            overhangs = any(s.ceil for i, s in enumerate(window.spans, 2) if i not in mine)
+            if window.op == "AveragePool" and (
+                overhangs if window.counts_padding else open_ended.axes
+            ):
+                raise _Left("its average on the other axes would change")
+            y = _padded(b, y, replace(open_ended, fill=window.fill))
+            stated: Any = pad.with_axes(axis for axis in others if axis.fixed).amounts
+            rank = len(window.shape)
+            bare = window.with_pads([*stated[2:rank], *stated[rank + 2 :]], (None,) * rank)
+        model = b.finish(*windows.operator(b, bare, y, operands))
+        assert x is not None
+        return self._patch(
+            node, window_piece(Form("", model, (), None, b.heir), window, node, x, self._facts)
+        )
+
+    def _resize(self, node: ir.Node) -> Patch | None:
+        facts, x, given = self._facts, node.inputs[0], self._facts.attributes(node)
+        kind, grid = given.get("mode", "nearest"), "asymmetric"
+        if facts.opset >= 11:
+            grid = given.get("coordinate_transformation_mode", "half_pixel")
+        rounds = facts.opset >= 11 and given.get("nearest_mode", "round").startswith("round")
+        floors = facts.opset < 11 or given.get("nearest_mode") == "floor"
+        stays_inside = grid == "align_corners" or (floors if grid == "asymmetric" else rounds)
+        is_clamped = not given.get("exclude_outside") and not given.get("antialias")
+        if (kind == "nearest" and stays_inside) or (self._mode is Mode.EDGE and is_clamped):
+            return None
+        old, new = (self._fixed[value].shape for value in (x, node.outputs[0]))
+        if old is None or new is None or None in given.values():
+            raise _Left("its sizes or its attributes are not known")
+        changed = [i for i, n in enumerate(old) if n != new[i] or (n is None and i > 1)]
+        if not (mine := self._among(x, changed, is_spatial=len(changed) >= self._rank)):
+            return None
+        if grid in ("align_corners", "tf_crop_and_resize"):
+            raise _Left(f"with {grid} its samples depend on the whole length")
+        b = Builder(facts.opset, facts[x].dtype and facts[x].dtype.numpy(), facts[x].shape)  # type: ignore[arg-type, union-attr]
+        scales = {i: _scale(node, i, facts, self._fixed) for i in sorted(mine)}
+        support = {"nearest": 1, "linear": 1}.get(kind, 2)
+        margins = {
+            i: math.ceil(support * max(1 / s, Fraction(1)) / s.denominator) * s.denominator
+            for i, s in scales.items()
+        }
+        cuts = {i: int(margins[i] * scale) for i, scale in scales.items()}
+        pad = Pad(self._mode, None, (None,) * len(old), ())
+        y = self._grown(b, b.x, pad.with_axes(Axis(i, None, n, n) for i, n in margins.items()))
+        inputs = {f"in{i}": value for i, value in enumerate(facts.inputs(node)) if i and value}
+        operands = [y, *(v and b.input(f"in{i}") for i, v in enumerate(facts.inputs(node)) if i)]
+        if _has_sizes(node, facts):
+            listed = (axis % len(old) for axis in given.get("axes", range(len(old))))
+            operands[3] = b.op("Add", operands[3], int64s(2 * cuts.get(i, 0) for i in listed))
+        heir = b.node(node.op_type, operands, given)
+        y = b.slice(heir.outputs[0], [(i, n, -n or END) for i, n in cuts.items()])
+        assert x is not None
+        return self._patch(node, Piece(b.finish(y).graph, {"x": x, **inputs}, heir))
+
+    def _grown(self, b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+        return _padded(b, x, replace(pad, mode=self._mode, fill=b""))
+
+    def _patch(self, node: ir.Node, piece: Piece) -> Patch:
+        why = f"Its border is now {self._mode}."
+        return Patch("changed", why, (), {node: replace(piece, mark=EDITED)})
+
+
+def _padded(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+    return pad_and_slice(b, x, pad, is_whole=False)
+
+
+def _has_sizes(node: ir.Node, facts: Facts) -> bool:
+    return len(inputs := facts.inputs(node)) > 3 and facts[inputs[3]].shape != (0,)
+
+
+def _scale(node: ir.Node, axis: int, facts: Facts, fixed: Facts) -> Fraction:
+    """What a Resize multiplies a length by, if that is one simple ratio at every size."""
+    given, ends = facts.attributes(node), (node.inputs[0], node.outputs[0])
+    if _has_sizes(node, facts):
+        old, new = ((fixed[value].shape or ())[axis] for value in ends)
+        scale, do = Fraction(new or 0, old or 1), facts.algebra.apply
+        before, after = ((facts[value].dims or ())[axis] for value in ends)
+        left, right = do("Mul", before, scale.numerator), do("Mul", after, scale.denominator)
+        stretches = given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        if not old or not stretches or not symbols.agree(left, right, where_positive=before):
+            raise _Left(
+                "its ratio changes with the size of the input, which --multiple may prevent"
+            )
+    else:
+        inputs = facts.inputs(node)
+        scales = given.get("scales") or facts[inputs[-1 if len(inputs) < 4 else 2]].constant
+        if scales is None:
+            raise _Left("its scales are known only at run time")
+        rank = len(facts[ends[0]].dims or ())
+        listed = [a % rank for a in given.get("axes", range(rank))]
+        scale = Fraction(float(scales[listed.index(axis)]) if axis in listed else 1)
+    if not scale or scale.denominator > _FINEST:
+        raise _Left("its ratio is not a simple one")
+    return scale

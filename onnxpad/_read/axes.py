@@ -1,0 +1,239 @@
+"""Follows the axes of the model's inputs through the graph, and how coarse each has become.
+
+    x: [1, 3, H, W]                 H and W, each at step 1
+    Conv, stride 2                  H and W, each at step 2
+    Reshape to [1, C, H/2 * W/2]    one axis of two parts, which is neither
+    Reshape back, Transpose         H and W again, wherever they now lie
+
+Dynamic axes are given a stand-in length that every usual stride divides.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxpad._analysis import folding
+from onnxpad._analysis.inference import Fact
+from onnxpad._analysis.values import Facts
+from onnxpad._files.convert import subgraphs
+from onnxpad._read.site import PadSite
+from onnxpad._read.survey import Survey
+from onnxpad._read.windows import window_of
+
+_STAND_IN = 2**8 * 3 * 5 * 7
+_KEEP_THE_AXES = ("Pad", "Concat", "Split", "Tile", "CenterCropPad")
+_MIX_THE_AXES = ("Einsum", "Gemm", "Shape", "NonZero")
+RESIZES = ("Resize", "Upsample")
+
+
+class InputAxis(NamedTuple):
+    value: ir.Value
+    position: int
+
+
+@dataclass(frozen=True)
+class Track:
+    """One element along it stands for `step` elements of the input's axis."""
+
+    axis: InputAxis
+    step: Fraction = Fraction(1)
+
+
+class _Part(NamedTuple):
+    track: Track | None
+    size: int | None
+
+
+_Layout = list[list[_Part]]
+"""For each axis, what a Reshape has joined in it, the outermost first."""
+
+
+def at_lengths(facts: Facts, lengths: Mapping[InputAxis, int]) -> Facts:
+    """With every input at a fixed size. A dynamic first axis is taken for a batch of one."""
+    given = {}
+    for value in facts.model.graph.inputs:
+        if (shape := facts[value].shape) is not None and None in shape:
+            usual = [1 if i == 0 < len(shape) - 1 else _STAND_IN for i in range(len(shape))]
+            sizes = (
+                lengths.get(InputAxis(value, i), usual[i]) if n is None else n
+                for i, n in enumerate(shape)
+            )
+            given[value] = Fact(facts[value].dtype, tuple(sizes))
+    return Facts(facts.model, facts.weights, given=given) if given else facts
+
+
+class Axes:
+    """`spatial` are the inputs' axes along which some convolution, pool or Resize works."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._open, self._facts = survey.facts, at_lengths(survey.facts, {})
+        self._sources = {s.output: s.source for s in survey.sites if isinstance(s, PadSite)}
+        self._layouts: dict[ir.Value, _Layout] = {}
+        self._tracks: dict[ir.Value, list[Track | None]] = {}
+        self._strides: dict[InputAxis, int] = {}
+        self._worked: set[InputAxis] = set()
+        graph = survey.facts.model.graph
+        inputs = [value for value in graph.inputs if not value.is_initializer()]
+        for value in inputs:
+            sizes = enumerate(self._shape(value))
+            self._record(value, [[_Part(Track(InputAxis(value, i)), n)] for i, n in sizes])
+        self._visit(graph)
+        self.every = [InputAxis(v, i) for v in inputs for i in range(len(self._shape(v)))]
+        self.spatial = self._with_namesakes(self._worked)
+
+    def of(self, value: ir.Value | None, axis: int) -> Track | None:
+        tracks = self._tracks.get(value, []) if value else []
+        return tracks[axis] if -len(tracks) <= axis < len(tracks) else None
+
+    def stride(self, axis: InputAxis) -> int:
+        """The least shift along it that is a whole number of elements everywhere."""
+        return self._strides.get(axis, 1)
+
+    def _with_namesakes(self, found: set[InputAxis]) -> list[InputAxis]:
+        """A mask that is only multiplied in has the axes of the image, under the same names."""
+
+        def name(axis: InputAxis) -> object:
+            size = axis.value.shape[axis.position] if axis.value.shape else None
+            return getattr(size, "value", None) or axis
+
+        names = set(map(name, found))
+        return [axis for axis in self.every if name(axis) in names]
+
+    def _shape(self, value: ir.Value | None) -> Sequence[int | None]:
+        return self._facts[value].shape or ()
+
+    def _layout(self, value: ir.Value | None) -> _Layout:
+        known = self._layouts.get(value) if value else None
+        return known or [[_Part(None, size)] for size in self._shape(value)]
+
+    def _record(self, value: ir.Value, layout: _Layout) -> None:
+        """A function's values keep only the tracks on which all of its calls agree."""
+        self._layouts[value], tracks = layout, list(map(_track, layout))
+        for track in filter(None, tracks):
+            self._strides[track.axis] = math.lcm(self.stride(track.axis), track.step.numerator)
+        old = self._tracks.get(value, tracks)
+        pairs = zip(old, tracks, strict=True) if len(old) == len(tracks) else ()
+        self._tracks[value] = [a if a and b and a.axis == b.axis else None for a, b in pairs]
+
+    def _visit(self, graph: ir.Graph) -> list[_Layout]:
+        for node in graph:
+            found: list[_Layout] = []
+            if (function := self._facts.callee(node)) is not None:
+                for inner, outer in zip(function.inputs, node.inputs, strict=False):
+                    self._record(inner, self._layout(outer))
+                found = self._visit(function.graph)
+            elif branches := [self._visit(inner) for inner in subgraphs(node)]:
+                if node.op_type == "If":
+                    found = [a if a == b else [] for a, b in zip(*branches, strict=False)]
+            elif node.inputs and node.op_type not in _MIX_THE_AXES:
+                with contextlib.suppress(*folding.CANNOT_FOLD):
+                    found = [self._output(node, value) for value in node.outputs]
+            for value, layout in zip(node.outputs, found, strict=False):
+                self._record(value, layout)
+        return [self._layout(value) for value in graph.outputs]
+
+    def _output(self, node: ir.Node, y: ir.Value) -> _Layout:
+        op, given, shape = node.op_type, self._facts.attributes(node), self._shape(y)
+        x = self._layout(self._sources.get(y, node.inputs[0]))
+        resized = functools.partial(_resized, x, shape)
+        if y in self._sources or op in _KEEP_THE_AXES:
+            return resized({})
+        if (window := window_of(node, self._facts)) is not None:
+            steps = [Fraction(s.stride) ** (-1 if s.transposed else 1) for s in window.spans]
+            return self._worked_on(
+                resized({1: None, **dict(enumerate(steps, 2))}), range(2, len(x))
+            )
+        if op in RESIZES:
+            ratios = {i: self._ratio(node, i) for i in range(len(x))}
+            return self._worked_on(resized(ratios), [i for i in ratios if ratios[i] != 1])
+        if op in ("DepthToSpace", "SpaceToDepth"):
+            step = Fraction(given["blocksize"]) ** (1 if op == "SpaceToDepth" else -1)
+            return resized({1: None, 2: step, 3: step})
+        if op == "Slice":
+            cuts = folding.slice_arguments([self._facts[v].content for v in node.inputs], given)
+            return resized({axis % len(x): Fraction(abs(step)) for axis, *_, step in cuts})
+        if op == "Transpose":
+            return [x[i] for i in given.get("perm") or range(len(x))[::-1]]
+        if op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten"):
+            return _reshaped(x, shape)
+        if op == "Gather":
+            axis = given.get("axis", 0) % len(x)
+            return [*x[:axis], *self._layout(node.inputs[1]), *x[axis + 1 :]]
+        if op.startswith(("Reduce", "ArgM")) and not given.get("keepdims", 1):
+            stated = self._facts[node.inputs[1]].constant if len(node.inputs) > 1 else None
+            gone = given.get("axes", [given.get("axis", 0)] if stated is None else stated)
+            kept = [x[i] for i in range(len(x)) if i not in {a % len(x) for a in gone}]
+            return kept if len(kept) == len(shape) else []
+        return self._broadcast(node, shape)
+
+    def _worked_on(self, layout: _Layout, axes: Sequence[int]) -> _Layout:
+        self._worked.update(track.axis for i in axes if (track := _track(layout[i])))
+        return layout
+
+    def _ratio(self, node: ir.Node, axis: int) -> Fraction | None:
+        """None too for a Resize of a dynamic axis to a fixed size."""
+        ends = (node.inputs[0], node.outputs[0])
+        old, new = (self._shape(value)[axis] for value in ends)
+        was_open, is_open = ((self._open[v].shape or [None] * 64)[axis] is None for v in ends)
+        return Fraction(old, new) if old and new and (is_open or not was_open) else None
+
+    def _broadcast(self, node: ir.Node, shape: Sequence[int | None]) -> _Layout:
+        """Each axis is that of an operand which has the same size there, counted from the last."""
+        layout: _Layout = [[_Part(None, size)] for size in shape]
+        for value in reversed(node.inputs):
+            own, sizes = self._layout(value), self._shape(value)
+            for i in range(-len(own), 0) if len(sizes) == len(own) <= len(shape) else ():
+                if sizes[i] == shape[i] and any(part.track for part in own[i]):
+                    layout[i] = own[i]
+        return layout
+
+
+def _track(parts: Sequence[_Part]) -> Track | None:
+    """Each part after the first makes the axis finer, unless it is another axis of the input."""
+    first, *finer = [part for part in parts if part.size != 1] or [*parts[:1], _Part(None, 1)]
+    if first.track is None or any(part.track or not part.size for part in finer):
+        return None
+    return replace(first.track, step=first.track.step / math.prod(part.size or 1 for part in finer))
+
+
+def _resized(
+    x: _Layout, shape: Sequence[int | None], steps: Mapping[int, Fraction | None]
+) -> _Layout:
+    """The same axes at other sizes, and coarser by `steps`. None says that an axis is a new one."""
+
+    def one(parts: list[_Part], size: int | None, step: Fraction | None) -> list[_Part]:
+        if step == 1 and size == math.prod(part.size or 0 for part in parts):
+            return parts
+        track = _track(parts)
+        return [_Part(replace(track, step=track.step * step) if track and step else None, size)]
+
+    sizes = shape or [None] * len(x)
+    pairs = enumerate(zip(x, sizes, strict=True))
+    return [one(parts, size, steps.get(i, Fraction(1))) for i, (parts, size) in pairs]
+
+
+def _reshaped(x: _Layout, shape: Sequence[int | None]) -> _Layout:
+    """Deals the parts out in order. Of one that is cut in two, the outer keeps the track."""
+    pending = [part for parts in x for part in parts if part.size != 1][::-1]
+    layout: _Layout = []
+    for size in shape:
+        parts, left = [], size
+        while left != 1:
+            track, length = pending.pop()
+            if not left or not length or max(left, length) % min(left, length):
+                return []
+            if length > left:
+                pending.append(_Part(None, rest := length // left))
+                track, length = track and replace(track, step=track.step * rest), left
+            parts.append(_Part(track, length))
+            left //= length
+        layout.append(parts or [_Part(None, 1)])
+    return layout
