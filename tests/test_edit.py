@@ -90,6 +90,15 @@ def test_a_wrapped_resize_gives_what_an_endless_tiling_does(run, shape, attribut
     assert distance(run(result.model, x=x), wanted) < 1e-5
 
 
+def test_a_resize_to_the_size_of_a_skip_tiles_at_multiples_and_says_so(runtime):
+    runtime("ort-cpu")
+    nodes = f"""a = Conv <pads = [1,1,1,1], strides = [2,2]> (x, w) n = Shape (x)
+        b = Resize <mode = "linear"> (a, "", "", n) y = {CONV} (b, w)"""
+    report = edited(net(IMAGE, nodes), mode="wrap", verify=True).report
+    assert (report.verification[0].status, report.ok) == ("verified", True)
+    assert "assumes-multiple" in codes(report, "warning")
+
+
 @pytest.mark.parametrize("mode", ["wrap", "reflect", "edge", "constant"])
 def test_a_pad_changes_on_the_chosen_axes_alone_and_crops_afterwards(run, mode):
     model = net(IMAGE, "y = Pad (x, p, c)", "int64[8] p = {0,1,1,-1,0,0,2,3}, float c = {7}")

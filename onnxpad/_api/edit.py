@@ -180,6 +180,12 @@ class _Editing:
         survey, axes, chosen = self._read()
         found = list(modes.propose(Context(survey), axes, chosen, mode))
         patches = [patch for _, patch in found if isinstance(patch, Patch)]
+        for node, patch in found:
+            if isinstance(patch, Patch) and patch.why == modes.ONLY_AT_MULTIPLES:
+                remedy = "At other sizes its samples now lie a little elsewhere. See --multiple."
+                yield Finding(
+                    "assumes-multiple", "warning", site_label(node), (), patch.why, remedy
+                )
         for node, why in ((node, why) for node, why in found if isinstance(why, str)):
             cause = f"This {node.op_type} keeps its border, since {why}."
             remedy = "Change it in the model's source, if it matters to you."

@@ -36,6 +36,7 @@ from onnxpad._read.site import PadSite
 from onnxpad._read.windows import is_window, window_of
 
 _UNTRACED = "its axis does not follow from an axis of the model's inputs"
+ONLY_AT_MULTIPLES = "This Resize has a whole ratio only at multiples of the net's stride."
 _FINEST = 64  # a Resize by a ratio with a larger denominator would need as long a border
 
 
@@ -170,7 +171,9 @@ class _Changer:
         old, new = (self._fixed[value].shape for value in (x, node.outputs[0]))
         if old is None or new is None or None in given.values():
             raise _Left("its sizes or its attributes are not known")
-        changed = [i for i, n in enumerate(old) if n != new[i] or (n is None and i > 1)]
+        changed = [
+            i for i, n in enumerate(old) if n != 1 and (n != new[i] or (n is None and i > 1))
+        ]
         if not (mine := self._among(x, changed, is_spatial=len(changed) >= self._rank)):
             return None
         if grid in ("align_corners", "tf_crop_and_resize"):
@@ -193,7 +196,9 @@ class _Changer:
         heir = b.node(node.op_type, operands, given)
         y = b.slice(heir.outputs[0], [(i, n, -n or END) for i, n in cuts.items()])
         assert x is not None
-        return self._patch(node, Piece(b.finish(y).graph, {"x": x, **inputs}, heir))
+        patch = self._patch(node, Piece(b.finish(y).graph, {"x": x, **inputs}, heir))
+        is_steady = all(_holds_at_every_size(node, *pair, facts) for pair in scales.items())
+        return patch if is_steady else replace(patch, why=ONLY_AT_MULTIPLES)
 
     def _grown(self, b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
         return _padded(b, x, replace(pad, mode=self._mode, fill=b""))
@@ -212,18 +217,12 @@ def _has_sizes(node: ir.Node, facts: Facts) -> bool:
 
 
 def _scale(node: ir.Node, axis: int, facts: Facts, fixed: Facts) -> Fraction:
-    """What a Resize multiplies a length by, if that is one simple ratio at every size."""
+    """What a Resize multiplies a length by, when the inputs are multiples of the stride."""
     given, ends = facts.attributes(node), (node.inputs[0], node.outputs[0])
     if _has_sizes(node, facts):
         old, new = ((fixed[value].shape or ())[axis] for value in ends)
-        scale, do = Fraction(new or 0, old or 1), facts.algebra.apply
-        before, after = ((facts[value].dims or ())[axis] for value in ends)
-        left, right = do("Mul", before, scale.numerator), do("Mul", after, scale.denominator)
-        stretches = given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        if not old or not stretches or not symbols.agree(left, right, where_positive=before):
-            raise _Left(
-                "its ratio changes with the size of the input, which --multiple may prevent"
-            )
+        is_plain = given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        scale = Fraction(new, old) if old and new and is_plain else Fraction(0)
     else:
         inputs = facts.inputs(node)
         scales = given.get("scales") or facts[inputs[-1 if len(inputs) < 4 else 2]].constant
@@ -232,6 +231,14 @@ def _scale(node: ir.Node, axis: int, facts: Facts, fixed: Facts) -> Fraction:
         rank = len(facts[ends[0]].dims or ())
         listed = [a % rank for a in given.get("axes", range(rank))]
         scale = Fraction(float(scales[listed.index(axis)]) if axis in listed else 1)
-    if not scale or scale.denominator > _FINEST:
+    was_open, is_open = ((facts[value].shape or ())[axis] is None for value in ends)
+    if not scale or scale.denominator > _FINEST or (was_open and not is_open):
         raise _Left("its ratio is not a simple one")
     return scale
+
+
+def _holds_at_every_size(node: ir.Node, axis: int, scale: Fraction, facts: Facts) -> bool:
+    old, new = ((facts[value].dims or ())[axis] for value in (node.inputs[0], node.outputs[0]))
+    pairs = ((old, scale.numerator), (new, scale.denominator))
+    left, right = (facts.algebra.apply("Mul", *pair) for pair in pairs)
+    return not _has_sizes(node, facts) or symbols.agree(left, right, where_positive=old)

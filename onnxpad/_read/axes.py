@@ -143,6 +143,10 @@ class Axes:
     def _output(self, node: ir.Node, y: ir.Value) -> _Layout:
         op, given, shape = node.op_type, self._facts.attributes(node), self._shape(y)
         x = self._layout(self._sources.get(y, node.inputs[0]))
+        if op == "Concat" and y not in self._sources:
+            x = max(
+                map(self._layout, node.inputs), key=lambda own: sum(map(bool, map(_track, own)))
+            )
         resized = functools.partial(_resized, x, shape)
         if y in self._sources or op in _KEEP_THE_AXES:
             return resized({})
