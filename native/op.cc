@@ -1,5 +1,6 @@
 // The op onnxpad::Pad, as onnxruntime sees it.
 #include <deque>
+#include <iterator>
 #include <memory>
 #include <mutex>
 #include <stdexcept>

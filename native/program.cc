@@ -137,9 +137,15 @@ Isa choose_isa() {
   const char* const given = std::getenv("ONNXPAD_ISA");
   const std::string name = given && *given ? given : "avx512";
   if (name == "portable") return Isa::kPortable;
-  if (name == "avx2") return std::min(Isa::kAvx2, best_isa());
+  if (name == "avx2" || name == "neon") return std::min(Isa::kBase, best_isa());
   if (name == "avx512") return best_isa();
-  throw std::invalid_argument("ONNXPAD_ISA must be portable, avx2 or avx512");
+  throw std::invalid_argument("ONNXPAD_ISA must be portable, neon, avx2 or avx512");
 }
+
+#if !defined(ONNXPAD_X86) && !defined(ONNXPAD_NEON)
+Isa best_isa() { return Isa::kPortable; }
+
+bool use_vectors(Program&, Isa, bool, int) { return false; }
+#endif
 
 }  // namespace onnxpad

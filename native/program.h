@@ -9,9 +9,22 @@
 
 #include "geometry.h"
 
+#if (defined(__x86_64__) || defined(_M_X64)) && !defined(_M_ARM64EC)
+#define ONNXPAD_X86
+#elif (defined(__aarch64__) && !defined(__AARCH64EB__)) || defined(_M_ARM64)
+#define ONNXPAD_NEON
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define ONNXPAD_FLATTEN __attribute__((flatten))
+#else
+#define ONNXPAD_FLATTEN
+#endif
+
 namespace onnxpad {
 
-enum class Isa { kPortable, kAvx2, kAvx512 };
+// kBase is AVX2 on x86-64 and NEON on ARM.
+enum class Isa { kPortable, kBase, kAvx512 };
 
 constexpr int kWidestVector = 64;
 
@@ -76,7 +89,13 @@ class ProgramBuilder {
 // The best that this CPU has, unless the environment variable ONNXPAD_ISA names a lesser one.
 Isa choose_isa();
 
-// In program_x86.cc. `use_vectors` sets `run`, `width` and `lane`, and says whether it did.
+// What one step works on. In a pattern, the lanes of `b` are numbered after those of `a`.
+struct Operands {
+  const uint8_t *a, *b, *pattern, *fill;
+  uint8_t* y;
+};
+
+// In program_x86.cc or program_neon.cc. `use_vectors` sets `run`, `width` and `lane`, if it can.
 Isa best_isa();
 bool use_vectors(Program& program, Isa isa, bool whole_words, int windows);
 

@@ -2,23 +2,27 @@
 // runs on any x86-64.
 #include "program.h"
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef ONNXPAD_X86
+#ifdef _MSC_VER
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
 #include <immintrin.h>
 
 #include <cstring>
 
+#if defined(__GNUC__) || defined(__clang__)
+#define FOR(features) __attribute__((target(features)))
+#else
+#define FOR(features)  // MSVC takes any intrinsic anywhere
+#endif
+#define AVX2 FOR("avx2")
+#define AVX512 FOR("avx512f,avx512dq")
+#define AVX512_VBMI FOR("avx512f,avx512dq,avx512bw,avx512vbmi")
+
 namespace onnxpad {
 namespace {
-
-#define AVX2 __attribute__((target("avx2")))
-#define AVX512 __attribute__((target("avx512f,avx512dq")))
-#define AVX512_VBMI __attribute__((target("avx512f,avx512bw,avx512vbmi")))
-
-// What one step works on. In a pattern, the lanes of `b` are numbered after those of `a`.
-struct Operands {
-  const uint8_t *a, *b, *pattern, *fill;
-  uint8_t* y;
-};
 
 AVX2 inline __m128i load_16(const uint8_t* at) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(at));
@@ -55,7 +59,7 @@ AVX512 inline void words_64(const Operands& o) {
   const __m512i pattern = _mm512_load_si512(o.pattern), a = _mm512_loadu_si512(o.a);
   const __m512i y =
       _mm512_permutex2var_epi32(a, pattern, kWindows == 2 ? _mm512_loadu_si512(o.b) : a);
-  _mm512_storeu_si512(o.y, _mm512_mask_load_epi32(y, _mm512_movepi32_mask(pattern), o.fill));
+  _mm512_storeu_si512(o.y, _mm512_mask_loadu_epi32(y, _mm512_movepi32_mask(pattern), o.fill));
 }
 
 template <int kWindows>
@@ -66,100 +70,89 @@ AVX512_VBMI inline void bytes_64(const Operands& o) {
   _mm512_storeu_si512(o.y, _mm512_mask_loadu_epi8(y, _mm512_movepi8_mask(pattern), o.fill));
 }
 
-using Words32 [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = uint64_t;
-using Words64 [[gnu::vector_size(64), gnu::aligned(1), gnu::may_alias]] = uint64_t;
-
-// Up to here, a loop that stores whole cache lines is at least as fast as memcpy.
-constexpr size_t kLongestLoop = 1 << 18;
-
-template <class Word>
-uint64_t repeated(const uint8_t* element) {
-  Word word;
-  std::memcpy(&word, element, sizeof word);
-  return word * (~uint64_t{0} / static_cast<Word>(~Word{0}));
-}
-
-// A step of at least 64 bytes, by stores that cross no cache line but for the first and the last.
-template <int kWidth>
-[[gnu::always_inline]] inline void long_step(const Operands& o, const Step& step, int element) {
-  const size_t to_a_line = -reinterpret_cast<uintptr_t>(o.y) % 64, last = step.bytes - 64;
-  if (step.pattern == kLongCopy) {
-    if (step.bytes > kLongestLoop) return void(std::memcpy(o.y, o.a, step.bytes));
-    const auto copy = [&](size_t at) __attribute__((always_inline)) {
-      if (kWidth == 64) {
-        *reinterpret_cast<Words64*>(o.y + at) = *reinterpret_cast<const Words64*>(o.a + at);
-      } else {
-        *reinterpret_cast<Words32*>(o.y + at) = *reinterpret_cast<const Words32*>(o.a + at);
-        *reinterpret_cast<Words32*>(o.y + at + 32) =
-            *reinterpret_cast<const Words32*>(o.a + at + 32);
-      }
-    };
-    copy(0);
-    for (size_t at = to_a_line; at < last; at += 64) copy(at);
-    return copy(last);
+struct TwoHalves {
+  AVX2 static TwoHalves load(const uint8_t* at) { return {load_32(at), load_32(at + 32)}; }
+  AVX2 static TwoHalves repeat(int64_t low, int64_t high) {
+    const __m256i half = _mm256_set_epi64x(high, low, high, low);
+    return {half, half};
   }
-  const uint8_t* const value = step.pattern == kLongFill ? o.fill : o.a;
-  const uint64_t low = element == 1   ? repeated<uint8_t>(value)
-                       : element == 2 ? repeated<uint16_t>(value)
-                       : element == 4 ? repeated<uint32_t>(value)
-                                      : repeated<uint64_t>(value);
-  const uint64_t high = element == 16 ? repeated<uint64_t>(value + 8) : low;
-  const auto set = [&](size_t at) __attribute__((always_inline)) {
-    if (kWidth == 64) {
-      *reinterpret_cast<Words64*>(o.y + at) = Words64{low, high, low, high, low, high, low, high};
-    } else {
-      *reinterpret_cast<Words32*>(o.y + at) = Words32{low, high, low, high};
-      *reinterpret_cast<Words32*>(o.y + at + 32) = Words32{low, high, low, high};
-    }
-  };
-  set(0);
-  for (size_t at = to_a_line & -element; at < last; at += 64) set(at);
-  set(last);
-}
-
-// A template cannot take its instruction set from its argument.
-#define DEFINE_RUNNER(TARGET, shuffle, width)                                             \
-  template <int kWindows>                                                                 \
-  TARGET void run_##shuffle(const Program& program, const uint8_t* from, uint8_t* to,     \
-                            const Vector& fill, int64_t times, int64_t from_stride,       \
-                            int64_t to_stride) {                                          \
-    const Vector* const patterns = program.patterns.data();                               \
-    for (int64_t time = 0; time < times; ++time) {                                        \
-      const uint8_t* const x = from + time * from_stride;                                 \
-      uint8_t* const y = to + time * to_stride;                                           \
-      for (const Step& step : program.steps) {                                            \
-        Operands o{x + step.from[0], x + step.from[1], nullptr, fill.bytes, y + step.to}; \
-        if (step.bytes > width) {                                                         \
-          long_step<width>(o, step, program.element_bytes);                               \
-        } else {                                                                          \
-          o.pattern = patterns[step.pattern].bytes;                                       \
-          shuffle<kWindows>(o);                                                           \
-        }                                                                                 \
-      }                                                                                   \
-    }                                                                                     \
+  AVX2 void store(uint8_t* at) const {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), first);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(at + 32), second);
   }
 
-DEFINE_RUNNER(AVX2, bytes_16, 16)
-DEFINE_RUNNER(AVX2, words_32, 32)
-DEFINE_RUNNER(AVX512, words_64, 64)
-DEFINE_RUNNER(AVX512_VBMI, bytes_64, 64)
+  __m256i first, second;
+};
+
+struct Whole {
+  AVX512 static Whole load(const uint8_t* at) { return {_mm512_loadu_si512(at)}; }
+  AVX512 static Whole repeat(int64_t low, int64_t high) {
+    return {_mm512_set_epi64(high, low, high, low, high, low, high, low)};
+  }
+  AVX512 void store(uint8_t* at) const { _mm512_storeu_si512(at, bytes); }
+
+  __m512i bytes;
+};
+
+namespace avx2 {
+using Line = TwoHalves;
+#define TARGET AVX2
+#include "run_steps.h"
+}  // namespace avx2
+
+namespace avx512 {
+using Line = Whole;
+#define TARGET AVX512
+#include "run_steps.h"
+}  // namespace avx512
+
+namespace vbmi {
+using Line = Whole;
+#define TARGET AVX512_VBMI
+#include "run_steps.h"
+}  // namespace vbmi
 
 template <int kWindows>
 Program::Runner runner(bool wide, bool whole_words) {
-  if (whole_words) return wide ? run_words_64<kWindows> : run_words_32<kWindows>;
-  return wide ? run_bytes_64<kWindows> : run_bytes_16<kWindows>;
+  if (whole_words && wide) return avx512::run_steps<words_64<kWindows>, 64>;
+  if (whole_words) return avx2::run_steps<words_32<kWindows>, 32>;
+  if (wide) return vbmi::run_steps<bytes_64<kWindows>, 64>;
+  return avx2::run_steps<bytes_16<kWindows>, 16>;
+}
+
+enum Register { kEax, kEbx, kEcx };
+
+uint32_t cpuid(int leaf, Register wanted) {
+  int found[4];
+#ifdef _MSC_VER
+  __cpuidex(found, leaf, 0);
+#else
+  __cpuid_count(leaf, 0, found[0], found[1], found[2], found[3]);
+#endif
+  return static_cast<uint32_t>(found[wanted]);
+}
+
+bool has(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
+
+// The CPU must have the instructions, and the system must save their registers.
+FOR("xsave") Isa detect() {
+  if (cpuid(0, kEax) < 7 || !has(cpuid(1, kEcx), 1 << 27)) return Isa::kPortable;
+  const uint64_t saved = _xgetbv(0), features = cpuid(7, kEbx);
+  if (!has(saved, 0x06) || !has(features, 1 << 5)) return Isa::kPortable;
+  return has(saved, 0xe0) && has(features, 1 << 16 | 1 << 17 | 1 << 30) ? Isa::kAvx512 : Isa::kBase;
 }
 
 }  // namespace
 
 Isa best_isa() {
-  if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) return Isa::kAvx512;
-  return __builtin_cpu_supports("avx2") ? Isa::kAvx2 : Isa::kPortable;
+  static const Isa best = detect();
+  return best;
 }
 
 bool use_vectors(Program& program, Isa isa, bool whole_words, int windows) {
   if (isa == Isa::kPortable) return false;
-  const bool wide = isa == Isa::kAvx512 && (whole_words || __builtin_cpu_supports("avx512vbmi"));
+  static const bool shuffles_bytes = has(cpuid(7, kEcx), 1 << 1);
+  const bool wide = isa == Isa::kAvx512 && (whole_words || shuffles_bytes);
   program.lane = whole_words ? 4 : 1;
   program.width = wide ? 64 : whole_words ? 32 : 16;
   program.run = (windows == 2 ? runner<2> : runner<1>)(wide, whole_words);
@@ -167,15 +160,4 @@ bool use_vectors(Program& program, Isa isa, bool whole_words, int windows) {
 }
 
 }  // namespace onnxpad
-
-#else
-
-namespace onnxpad {
-
-Isa best_isa() { return Isa::kPortable; }
-
-bool use_vectors(Program&, Isa, bool, int) { return false; }
-
-}  // namespace onnxpad
-
 #endif

@@ -16,6 +16,12 @@ MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "ort-web@1.22", "openvino", "trac
 MEASURED += ["opencv", "opencv@4"]
 PHONES = ["ncnn", "mnn", "litert", "ort-qnn"]
 HARDWARE = ["ort-cuda", "ort-webgpu-hardware"]
+WINE = {
+    "WINEPREFIX": str(FOLDER / "wine"),
+    "WINEDEBUG": "-all",
+    # Python brings its own C runtime, which wine's would hide. Nor is anything to be downloaded.
+    "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n,b;mscoree,mshtml=",
+}
 
 
 def missing(reason):

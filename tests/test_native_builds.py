@@ -1,6 +1,7 @@
-"""Other builds of the native code: with sanitisers, and with the CUDA kernel."""
+"""Other builds of the native code: sanitisers, other compilers and systems, and CUDA."""
 
 import ctypes
+import os
 import random
 import shutil
 import struct
@@ -9,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 import runtimes
-from graphs import ROOT
+from graphs import ROOT, SWEEP
 from native_cases import (
     DTYPES,
     HOSTILE,
@@ -22,6 +23,9 @@ from native_cases import (
 
 from onnxpad._meaning.pad import ONNX_MODES
 from onnxpad._runtime.worker import Worker
+
+
+TESTS = "-DONNXPAD_TESTS=ON"
 
 
 def build(folder, *settings, needs=()):
@@ -44,19 +48,10 @@ def through_the_driver(driver, case):
     return None if size < 0 else driver.stdout.read(size)
 
 
-def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
-    """Building the driver also checks our declarations against onnxruntime's real header."""
-    header = next(runtimes.FOLDER.glob("ort-headers/**/onnxruntime_c_api.h"), None)
-    if header is None:
-        runtimes.missing("onnxruntime's headers are not installed")
-    flags = "-O1 -Wall -Wextra -Werror -Wno-ignored-attributes"
-    flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
-    settings = [f"-DONNXPAD_ORT_HEADERS={header.parent}", "-DCMAKE_BUILD_TYPE=None"]
-    library = build(tmp_path, *settings, f"-DCMAKE_CXX_FLAGS={flags}")
-
+def assert_the_driver_is_right(line, count, **environment):
     rng, pipes = random.Random(1), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(tmp_path / "driver", **pipes) as driver:
-        for case in (random_case(rng, [*DTYPES, "complex128"]) for _ in range(1000)):
+    with subprocess.Popen(line, env=os.environ | environment, **pipes) as driver:
+        for case in (random_case(rng, [*DTYPES, "complex128"]) for _ in range(count)):
             is_right = through_the_driver(driver, case) == expected(case).tobytes()
             assert is_right, (case.mode, case.x.shape, case.x.dtype, case.amounts)
         for mode, shape, amounts, _ in HOSTILE:
@@ -64,6 +59,33 @@ def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
             assert through_the_driver(driver, case) is None
     assert driver.returncode == 0
 
+
+@pytest.mark.parametrize(
+    ("system", "compiler", "line"),
+    [
+        ("Linux", "clang++", "{}"),
+        ("Linux", "aarch64-linux-gnu-g++", "qemu-aarch64 -L /usr/aarch64-linux-gnu {}"),
+        ("Windows", "x86_64-w64-mingw32-g++-posix", "wine {}.exe"),
+    ],
+)
+def test_every_path_is_right_with_another_compiler(tmp_path, system, compiler, line):
+    words = [word.format(tmp_path / "driver") for word in line.split()]
+    settings = [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_CXX_COMPILER={compiler}", TESTS]
+    build(tmp_path, *settings, "-DCMAKE_CXX_FLAGS=-Wall -Werror", needs=[compiler, *words[:-1][:1]])
+    assert_the_driver_is_right(words, 300 * SWEEP, **runtimes.WINE)
+
+
+def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
+    """Building the driver also checks our declarations against onnxruntime's real header."""
+    header = next(runtimes.FOLDER.glob("ort-headers/**/onnxruntime_c_api.h"), None)
+    if header is None:
+        runtimes.missing("onnxruntime's headers are not installed")
+    flags = "-O1 -Wall -Wextra -Werror -Wno-ignored-attributes"
+    flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
+    settings = [f"-DONNXPAD_ORT_HEADERS={header.parent}", "-DCMAKE_BUILD_TYPE=None", TESTS]
+    library = build(tmp_path, *settings, f"-DCMAKE_CXX_FLAGS={flags}")
+
+    assert_the_driver_is_right([tmp_path / "driver"], 400 * SWEEP)
     runtime("ort-cpu")
     paths = (["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(subprocess.check_output(line, text=True).strip() for line in paths)

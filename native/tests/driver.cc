@@ -8,6 +8,11 @@
 #include <cstring>
 #include <stdexcept>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "plan.h"
 
 using namespace onnxpad;
@@ -51,6 +56,9 @@ Bytes by_every_path(const Geometry& geometry, const Bytes& x, const Bytes& fill)
 }
 
 int main() {
+#ifdef _WIN32
+  for (FILE* stream : {stdin, stdout}) _setmode(_fileno(stream), _O_BINARY);
+#endif
   for (;;) {
     const auto head = read<int64_t>(4), shape = read<int64_t>(head[2]);
     const auto amounts = read<int64_t>(head[3]);

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import calls, folding, sizes, symbols
+from onnxpad._analysis import calls, folding, grids, sizes, symbols
 from onnxpad._analysis.inference import Fact, Inference, dims_of
 from onnxpad._files.convert import function_of_graphs, quiet, subgraphs
 from onnxpad._files.weights import Weights
@@ -101,6 +101,18 @@ class Facts:
 
     def is_constant(self, value: ir.Value) -> bool:
         return value in self._tensors or self[value].constant is not None
+
+    def grid(self, node: ir.Node | None) -> grids.Grid | None:
+        """That of a QuantizeLinear or a DequantizeLinear."""
+        if node is None or node.op_type not in grids.OPS or node.domain:
+            return None
+        is_usual = self.attributes(node).keys() <= {"axis", "saturate"}
+        return grids.read([self[value] for value in node.inputs]) if is_usual else None
+
+    def grid_of(self, value: ir.Value) -> grids.Grid | None:
+        """The one that a value lies on, having just been dequantised."""
+        node = value.producer()
+        return self.grid(node) if node and node.op_type == grids.DEQUANTISE else None
 
     def callee(self, node: ir.Node) -> ir.Function | None:
         return self.model.functions.get(node.op_identifier()) if self.model.functions else None
@@ -209,6 +221,8 @@ class Facts:
             if all(isinstance(end, int | None) for end in ends):
                 dims = inputs[0].dims[slice(*ends)]
                 return Fact(ir.DataType.INT64, (len(dims),), np.array(dims, object))
+        if op in grids.OPS and self.grid(node) and (one := grids.fold(op, inputs)) is not None:
+            return Fact(ir.DataType.from_numpy(one.dtype), one.shape, one)
         needed = self.inputs(node)[:1] if op == "CastLike" else self.inputs(node)
         if op in folding.FOLDABLE and all(v is None or self[v].content is not None for v in needed):
             contents, dtypes = [f.content for f in inputs], [f.dtype for f in inputs]

@@ -2,7 +2,8 @@
 
 That is exact only if the op's own padding acts as the fill does: zero for Conv and AveragePool,
 the zero point for an integer convolution, and the lowest value for MaxPool. Constant amounts go
-into `pads`. Run-time amounts that are those of "same" at every size become `auto_pad`.
+into `pads`. Run-time amounts that are those of "same" at every size become `auto_pad`. In a
+quantised model, the Quantize and Dequantize between the two go with the Pad.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpad._analysis import symbols
+from onnxpad._analysis import grids, symbols
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Patch
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import CONVS, LOWER, POOLS, UPPER, Span, Undefined, Window
 from onnxpad._passes.windows import written
+from onnxpad._read.pads import keeps_to
 from onnxpad._read.site import PadSite
 from onnxpad._read.windows import window_of
 
@@ -38,12 +40,13 @@ def propose(site: PadSite, facts: Facts) -> Iterator[Patch]:
     if found and len(found) == len(made):
         why = f"Folded into the {next(iter(found)).op_type} after it."
         ops = tuple(op for _, ops in found.values() for op in ops)
-        yield Patch("fused", why, ops, {node: piece for node, (piece, _) in found.items()})
+        pieces = {node: piece for node, (piece, _) in found.items()}
+        yield Patch("fused", why, ops, pieces, _idle_pair(site, facts))
 
 
 def refusal(site: PadSite, facts: Facts) -> str | None:
     """Why a Pad that looks as if it could be folded is still there."""
-    if not (takers := _takers(site)):
+    if not (takers := _takers(site, facts)):
         return None
     try:
         _fused(site, facts)
@@ -53,15 +56,33 @@ def refusal(site: PadSite, facts: Facts) -> str | None:
     return f"It is not folded into the {takers[0].op_type} after it, since {why}."
 
 
-def _takers(site: PadSite) -> list[ir.Node]:
+def _idle_pair(site: PadSite, facts: Facts) -> tuple[ir.Node, ...]:
+    """The Quantize and Dequantize that alone read the pad, if they change none of its values."""
+    grid, value, pair = facts.grid_of(site.source), site.output, list[ir.Node]()
+    for op in grids.OPS if keeps_to(grid, site.pad) else ():
+        readers = [node for node, _ in value.uses()]
+        if [(n.op_type, facts.grid(n)) for n in readers] != [(op, grid)] or value.is_graph_output():
+            return ()
+        pair += readers
+        value = readers[0].outputs[0]
+    return tuple(pair)
+
+
+def _padded(site: PadSite, facts: Facts) -> ir.Value:
+    return (site.last, *_idle_pair(site, facts))[-1].outputs[0]
+
+
+def _takers(site: PadSite, facts: Facts) -> list[ir.Node]:
     if not site.is_one_pad or site.pad.mode is not Mode.CONSTANT:
         return []
-    return [n for n, i in site.output.uses() if n.op_type in _TAKERS and not (i or n.domain)]
+    uses = _padded(site, facts).uses()
+    return [n for n, i in uses if n.op_type in _TAKERS and not (i or n.domain)]
 
 
 def _fused(site: PadSite, facts: Facts) -> dict[ir.Node, Window]:
-    found = {node: _with_pad(site, window_of(node, facts), facts) for node in _takers(site)}
-    if found and (len(found) < len(site.output.uses()) or site.output.is_graph_output()):
+    found = {node: _with_pad(site, window_of(node, facts), facts) for node in _takers(site, facts)}
+    padded = _padded(site, facts)
+    if found and (len(found) < len(padded.uses()) or padded.is_graph_output()):
         raise _Refusal("something else reads the padded tensor too")
     return found
 

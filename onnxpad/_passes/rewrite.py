@@ -15,10 +15,12 @@ from onnxpad._analysis.symbols import bounds
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Operand, Outcome, Patch
 from onnxpad._forms.catalogue import CUSTOM_OP, PAD_NODE_FORMS, Form, build, names_for
+from onnxpad._forms.quantised import with_pairs
 from onnxpad._meaning.op import Around, Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes.amounts import scalar
 from onnxpad._passes.context import Context, Goal, leave
+from onnxpad._read.pads import keeps_to
 from onnxpad._read.site import PadSite
 
 
@@ -74,6 +76,9 @@ def as_patch(site: PadSite, form: Form, context: Context) -> Patch:
     outcome: Outcome = "custom_op" if form.name == CUSTOM_OP else "decomposed"
     if form.name in PAD_NODE_FORMS:
         outcome = "simplified" if all(map(is_pad, site.nodes)) else "recognised"
+    grid, readers = context.facts.grid_of(site.source), [node for node, _ in site.output.uses()]
+    if grid and keeps_to(grid, site.pad) and all(context.facts.grid(n) == grid for n in readers):
+        form = with_pairs(form, grid)
     replacements = {site.last: form.piece(inputs, site.last)}
     patch = Patch(outcome, f"Rewritten as {form.name}.", form.ops, replacements)
     return replace(patch, needs_first=needs_first, least_length=form.least_length)

@@ -85,8 +85,10 @@ class Planner:
         for site in reversed(self._context.sites):
             is_pad = isinstance(site, PadSite)
             behind = readers_of(site.output, self._context.facts) if is_pad and taken else ()
-            if site.last not in taken and taken.isdisjoint(behind):
-                choices.append(choice := self._proved(self.choose(site)))
+            if site.last in taken or not taken.isdisjoint(behind):
+                continue
+            if taken.isdisjoint((choice := self.choose(site)).patch.replacements):
+                choices.append(self._proved(choice))
                 taken.update(choice.patch.absorbs)
                 taken.update(
                     n for n in choice.patch.replacements if n is not site.last or not is_pad

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis.folding import INDEX_BITS
+from onnxpad._analysis.grids import Grid
 from onnxpad._analysis.symbols import Integer, Symbol, bounds
 from onnxpad._analysis.values import Facts
 from onnxpad._files.convert import label
@@ -21,6 +22,7 @@ from onnxpad._meaning.pad import (
     Pad,
     RunTime,
     Shape,
+    decode_fill,
     encode_fill,
     why_invalid,
 )
@@ -188,3 +190,10 @@ def _read_fill(node: ir.Node, fill: ir.Value, facts: Facts) -> bytes | None:
 
 def _invalid(node: ir.Node, why: str) -> OnnxPadError:
     return OnnxPadError(f"The {node.op_type} '{printable(label(node))}' is invalid: {why}.")
+
+
+def keeps_to(grid: Grid | None, pad: Pad) -> bool:
+    """Whether padding data that lies on the grid gives data that does."""
+    if grid is None or pad.fill is None or pad.dtype is None:
+        return False
+    return grid.holds(decode_fill(pad.fill, pad.dtype))

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxpad._analysis import folding
+from onnxpad._analysis import folding, grids
 from onnxpad._analysis.symbols import Symbol
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.names import MARK
@@ -27,7 +27,7 @@ from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad, Shape
 from onnxpad._read import runs
 from onnxpad._read.constant_blocks import Blocks
 from onnxpad._read.describe import data_inputs
-from onnxpad._read.pads import least
+from onnxpad._read.pads import keeps_to, least
 from onnxpad._read.runs import Untraceable
 from onnxpad._read.site import PadSite
 from onnxpad._read.tracing import MOVES, Tracer, View
@@ -107,6 +107,8 @@ class _Search:
             return None
         fill = tracer.fill if pad.mode is Mode.CONSTANT else b""
         pad = replace(pad, dtype=fact.dtype.numpy(), fill=fill)
+        if not self._pairs_are_idle(source, nodes, pad):
+            return None
         pad = pad.with_axes(replace(a, least=least(fact.dims, a.index)) for a in pad.axes)
         assumed = None
         if tracer.ruler.least or any(axis.size is None for axis in pad.axes):
@@ -126,6 +128,19 @@ class _Search:
             pad=pad,
             least_length=assumed,
             takes_short=takes_short,
+        )
+
+    def _pairs_are_idle(self, source: ir.Value, nodes: list[ir.Node], pad: Pad) -> bool:
+        """Whether no Quantize or Dequantize among the nodes changes a value."""
+        facts, between = self._facts, [node for node in nodes if node.op_type in grids.OPS]
+        if not between:
+            return True
+        grid, is_float = (
+            facts.grid_of(source),
+            facts[nodes[-1].outputs[0]].dtype == ir.DataType.FLOAT,
+        )
+        return (
+            is_float and keeps_to(grid, pad) and all(facts.grid(node) == grid for node in between)
         )
 
     def _least_length(

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import folding
+from onnxpad._analysis import folding, grids
 from onnxpad._analysis.symbols import ARITHMETIC, Integer, Symbol, difference
 from onnxpad._analysis.values import Facts
 from onnxpad._meaning.pad import FILL, Array
@@ -137,7 +137,7 @@ class Tracer:
 
     def _same(self, node: ir.Node, _: dict[str, Any]) -> View:
         before, after = self._facts[node.inputs[0]].dtype, self._facts[node.outputs[0]].dtype
-        if before != after:
+        if before != after and node.op_type not in grids.OPS:
             raise Untraceable
         return self._data(node)
 
@@ -228,6 +228,7 @@ MOVES: dict[str, Callable[[Tracer, ir.Node, dict[str, Any]], View]] = {
     "Identity": Tracer._same,
     "Cast": Tracer._same,
     "CastLike": Tracer._same,
+    **dict.fromkeys(grids.OPS, Tracer._same),  # on one grid, which the search sees to
     "Concat": Tracer._concat,
     "Slice": Tracer._slice,
     "Transpose": Tracer._transpose,

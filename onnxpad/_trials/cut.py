@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpad._analysis import folding
+from onnxpad._analysis import folding, grids
 from onnxpad._analysis.symbols import Integer
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.names import MARK, site_label
@@ -33,7 +33,7 @@ Dims = tuple[Integer, ...]
 
 _MOST_NODES = 2048
 _MOST_ENDS = 4
-_ON_THE_WAY = (*TRANSPARENT, "Transpose", "QuantizeLinear", "DequantizeLinear")
+_ON_THE_WAY = (*TRANSPARENT, "Transpose", *grids.OPS)
 # By operator and position, the inputs whose values say nothing about padding.
 _BLANKS = {
     **{op: {1: "weight", 2: "bias"} for op in ("Conv", "ConvTranspose")},
@@ -86,8 +86,10 @@ class Extent:
 
 
 def alone(site: Site, patch: Patch) -> list[Extent]:
-    """The site with no neighbours but those that the patch replaces."""
-    inside = frozenset((*site.nodes, *patch.absorbs, *patch.replacements))
+    """The site with no neighbours but those that the patch replaces, and what quantises a pad."""
+    maker = None if is_window(site.last) else site.source.producer()
+    on_a_grid = [maker] if maker and maker.op_type == grids.DEQUANTISE else []
+    inside = frozenset((*on_a_grid, *site.nodes, *patch.absorbs, *patch.replacements))
     ends = (value for node in patch.replacements or [site.last] for value in node.outputs)
     return [Extent(inside, end) for end in ends if end.name][:_MOST_ENDS]
 
