@@ -5,6 +5,7 @@ import runtimes
 from graphs import feeds_for, parse
 
 import onnxpad
+from onnxpad._api import blocked
 from onnxpad._meaning import pad
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import Worker
@@ -104,3 +105,11 @@ def installed(environment_of, monkeypatch):
                 monkeypatch.syspath_prepend(value)
 
     return install
+
+
+@pytest.fixture
+def _has_blocks():
+    try:
+        blocked.block_size()
+    except onnxpad.OnnxPadError:
+        runtimes.missing("onnxruntime has no blocked layout on this CPU")

@@ -1,11 +1,15 @@
-"""Seeded cases for the native kernels, shaped to reach each of their paths."""
+"""Seeded cases for the native kernels, shaped to reach each of their paths, and their build."""
 
 import math
 import random
+import shutil
+import subprocess
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+import runtimes
+from graphs import ROOT
 
 from onnxpad._meaning.pad import ONNX_MODES, Mode, apply, why_invalid
 from onnxpad._runtime.job import Job
@@ -89,3 +93,12 @@ def assert_hostile_cases_are_refused(worker, library):
         feeds = {"x": np.zeros(shape, "f4"), "p": np.array(amounts, np.int64)}
         answer = worker.run(Job(custom_pad(mode, "f4", with_fill=False), feeds, library=library))
         assert not answer.crashed and message in answer.failure, (amounts, answer.failure)
+
+
+def build(folder, *settings, needs=()):
+    for program in ("cmake", "g++", *needs):
+        if not shutil.which(program):
+            runtimes.missing(f"{program} is not installed")
+    subprocess.run(["cmake", "-S", ROOT / "native", "-B", folder, *settings], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j2"], check=True)
+    return str(folder / "libonnxpad.so")

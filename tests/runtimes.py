@@ -20,7 +20,8 @@ WINE = {
     "WINEPREFIX": str(FOLDER / "wine"),
     "WINEDEBUG": "-all",
     # Python brings its own C runtime, which wine's would hide. Nor is anything to be downloaded.
-    "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n,b;mscoree,mshtml=",
+    "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n,b;"
+    "mscoree,mshtml=",
 }
 
 

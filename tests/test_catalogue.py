@@ -11,7 +11,8 @@ from onnxpad._trials.compare import identical
 from onnxpad._trials.reference import Evaluator
 
 BEFORE = sorted(ROOT.glob("passes/*/*.before.onnxtxt"))
-NOT_PASSES = {"__init__", "context", "blocked"}
+NOT_PASSES = {"__init__", "context", "blocked", "mode", "multiple"}
+"""The last three serve `session` and `edit`, and have their own pages."""
 
 
 def after(path):

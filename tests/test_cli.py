@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import re
 import subprocess
 import sys
@@ -101,7 +100,7 @@ def test_like_findings_are_grouped():
 
 
 def on_a_terminal(*arguments):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", reason="Windows has no such terminal").openpty()
     line = [sys.executable, "-m", "onnxpad", *arguments]
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "200"}
     with subprocess.Popen(line, stdout=theirs, stderr=theirs, env=environment):

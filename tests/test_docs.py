@@ -13,6 +13,7 @@ from onnxpad._cli import main
 from onnxpad._targets import RUNTIMES, standard
 
 FINDINGS = (ROOT / "docs/findings.md").read_text("utf-8")
+NAMED = r'(?:Finding\(|note\(|code ?=)\s*"([a-z-]+)"'
 EXAMPLE = r"^\*\*`([a-z-]+)`\*\*:.*?```\n(.*?)\n(?:opset (\d+) )?(.*?)```"
 
 
@@ -31,7 +32,7 @@ def test_each_example_gives_its_code(example):
 def test_every_code_is_documented():
     limits = [*standard.LIMITS, *(limit for r in RUNTIMES.values() for limit in r.limits)]
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("onnxpad/**/*.py"))
-    codes = {limit.code for limit in limits} | set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    codes = {limit.code for limit in limits} | set(re.findall(NAMED, source))
     assert codes - {"empty-slice"} == set(re.findall(r"\*\*`([a-z-]+)`\*\*", FINDINGS))
 
 

@@ -3,12 +3,15 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import onnx
 import pytest
 import runtimes
-from graphs import ROOT
+from graphs import ROOT, command, feeds_for
 
 from onnxpad._runtime.backends.browser import launch
+from onnxpad._runtime.job import Job
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 README = (ROOT / "README.md").read_text()
@@ -20,11 +23,12 @@ def example(name, *arguments):
 
 def test_no_example_is_left_out():
     names = {path.stem for path in ROOT.glob("examples/*.py")}
-    assert names == {"audio", "browser", "panorama", "quickstart"}
+    runners = {"run_on_iree", "run_on_tensorrt"}  # see test_runner.py; the second needs a GPU
+    assert names - runners == {*"audio browser classifier panorama quickstart swin tile".split()}
 
 
 def test_the_readme_shows_the_real_output_of_the_quickstart(runtime):
-    if (version := runtime("ort-cpu").version) < "1.27":
+    if (version := runtime("ort-cpu").version) < "1.25":
         pytest.skip(f"onnxruntime {version} reads stray memory here, and does not raise")
     printed = subprocess.check_output(example("quickstart"), text=True)
     assert re.sub(r"1\.\d+\.\d+", "", printed) in re.sub(r"1\.\d+\.\d+", "", README)
@@ -56,6 +60,37 @@ def test_ci_calls_the_readmes_test_command():
 def test_the_torch_examples(runtime, name):
     runtime("ort-cpu"), runtimes.module("onnxpad.torch")
     assert "equal to torch" in subprocess.check_output(example(name), text=True).lower()
+
+
+def test_swin_runs_where_the_stock_export_does_not(runtime):
+    runtime("ort-cpu"), runtimes.module("transformers")
+    *_, stock, ours = subprocess.check_output(example("swin"), text=True).splitlines()
+    assert ("equal to torch" in stock, "equal to torch" in ours) == (False, True)
+
+
+def test_an_autoencoder_loses_its_seam(runtime):
+    """The published architecture, made small."""
+    runtime("ort-cpu")
+    blocks = {
+        f"{way.lower()}_block_types": [f"{way}{kind}Block2D"] * 2
+        for way, kind in (("Down", "Encoder"), ("Up", "Decoder"))
+    }
+    runtimes.module("torch").manual_seed(0)
+    net = runtimes.module("diffusers").AutoencoderKL
+    net(block_out_channels=[8, 8], norm_num_groups=4, **blocks).save_pretrained("small")
+    assert "verified: rolling" in subprocess.check_output(example("tile", "small"), text=True)
+    assert Path("seam.png").stat().st_size > 1000
+
+
+def test_the_readmes_classifier_fails_in_the_browser_and_then_runs(runtime, environment_of):
+    runtimes.module("torch")
+    subprocess.run(example("classifier"), check=True, capture_output=True)
+    job = Job(Path("squeeze.onnx").read_bytes(), feeds_for(onnx.load("squeeze.onnx")))
+    assert "ceil" in runtime("ort-web").run(job).failure
+    [line] = re.findall(r"^\$ onnxpad (fix squeeze.*)", README, re.M)
+    printed = command(*line.split(), env=environment_of("ort-web")).stdout
+    assert re.sub(r"1\.\d+\.\d+", "", printed) in re.sub(r"1\.\d+\.\d+", "", README)
+    assert "model on ort-web" in printed.partition("Verified")[2].splitlines()[0]
 
 
 def test_the_page_in_a_real_browser(runtime):

@@ -1,6 +1,8 @@
 """One property suite for every form on every runtime: what the table passes must be right."""
 
 import functools
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -93,7 +95,9 @@ def test_onnx_conformance_cases_pass_in_every_form(runtime, constant):
 def test_a_long_reflection_takes_few_nodes(size, target):
     pad = Pad(Mode.REFLECT, np.dtype("f4"), (size,), (Axis(0, size, 1024, 1024),))
     result = fix(pad_model(pad, 19), target=target, any_size=True)
-    assert result.report.ok
+    errors = [finding.cause for finding in result.report.findings if finding.severity == "error"]
+    is_stuck = target == "portable" and size != 3  # no short way to flip suits every runtime
+    assert errors == ["ncnn has no Slice with a step."] * is_stuck
     assert result.report.nodes_after < 80
 
 
@@ -118,3 +122,29 @@ def test_no_pad_is_left_where_cuda_lacks_one(mode, target, dtype):
     result = fix(pad_model(pad, 19), target=target)
     assert "Pad" not in ops(result.model)
     assert troubles(result.report) == []
+
+
+WITH_INT64 = """
+import sys, numpy as np, onnxruntime as ort
+from onnxpad._runtime import providers
+sessions = []
+for path in sys.argv[1:]:
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_provider_for_devices([providers._webgpu_device(ort)], {"enableInt64": "1"})
+    sessions.append(ort.InferenceSession(path, options))
+    np.save(path, sessions[-1].run(None, {"x": np.load("x.npy")})[0])
+"""
+
+
+@pytest.mark.usefixtures("_in_a_folder")
+def test_int64_pads_stay_on_webgpu_under_its_option(environment_of):
+    np.save("x.npy", x := np.random.default_rng(0).integers(-(2**63), 2**63, (2, 5)))
+    for mode in ONNX_MODES:
+        pad = Pad(mode, x.dtype, x.shape, (Axis(1, 5, 2, 1),))
+        result = fix(pad_model(pad, 19), target="ort-webgpu", output=f"{mode}.onnx")
+        assert ["enableInt64" in f.cause for f in troubles(result.report)] == [True]
+    line = [sys.executable, "-c", WITH_INT64, *(f"{mode}.onnx" for mode in ONNX_MODES)]
+    subprocess.run(line, env=environment_of("ort-webgpu"), check=True)
+    for mode in ONNX_MODES:
+        assert identical(np.load(f"{mode}.onnx.npy"), np.pad(x, [(0, 0), (2, 1)], mode.value))

@@ -3,19 +3,19 @@
 import ctypes
 import os
 import random
-import shutil
 import struct
 import subprocess
 
 import numpy as np
 import pytest
 import runtimes
-from graphs import ROOT, SWEEP
+from graphs import SWEEP
 from native_cases import (
     DTYPES,
     HOSTILE,
     Case,
     assert_hostile_cases_are_refused,
+    build,
     expected,
     random_case,
     wrong_cases,
@@ -24,17 +24,7 @@ from native_cases import (
 from onnxpad._meaning.pad import ONNX_MODES
 from onnxpad._runtime.worker import Worker
 
-
 TESTS = "-DONNXPAD_TESTS=ON"
-
-
-def build(folder, *settings, needs=()):
-    for program in ("cmake", "g++", *needs):
-        if not shutil.which(program):
-            runtimes.missing(f"{program} is not installed")
-    subprocess.run(["cmake", "-S", ROOT / "native", "-B", folder, *settings], check=True)
-    subprocess.run(["cmake", "--build", folder, "-j2"], check=True)
-    return str(folder / "libonnxpad.so")
 
 
 def through_the_driver(driver, case):

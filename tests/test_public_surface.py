@@ -32,9 +32,13 @@ def signatures(module):
 def test_the_python_api():
     assert signatures(onnxpad) == {
         "fix(model, output=None, *, target='ort-cpu', opset='auto', any_size=False, "
-        "custom_op=False, verify=True, inputs=None)",
-        "check(model, *, target=None)",
-        "export(module, args=(), f=None, *, target='ort-cpu', opset_version=19, **torch_options)",
+        "custom_op=False, verify=True, inputs=None, dims=None, runner=None, blocked=False)",
+        "edit(model, output=None, *, mode=None, axes=None, multiple=None, target='ort-cpu', "
+        "opset='auto', any_size=False, custom_op=False, verify=True, inputs=None, dims=None, "
+        "runner=None, blocked=False)",
+        "check(model, *, target=None, dims=None, runner=None, verify=True)",
+        "export(module, args=(), f=None, *, target='ort-cpu', opset_version=19, any_size=False, "
+        "custom_op=False, verify=True, dims=None, runner=None, **torch_options)",
         "session(model, *, target='ort-cpu', options=None)",
         "library_path()",
         *("Finding", "OnnxPadError", "Report", "Result"),
@@ -60,16 +64,18 @@ def test_the_commands_and_targets():
         name: " ".join(flag for parameter in command.params for flag in parameter.opts)
         for name, command in main.commands.items()
     }
+    of_fix = "model -o --output -t --target --opset --any-size --custom-op --no-verify --input "
+    of_fix += "--shape --json --dim --runner -v --verbose --blocked"
     assert flags == {
-        "fix": "model -o --output -t --target --opset --any-size --custom-op --no-verify "
-        "--input --shape --json",
-        "check": "model -t --target --json",
+        "fix": of_fix,
+        "edit": f"--mode --axes --multiple {of_fix}",
+        "check": "model -t --target --json --dim --runner -v --verbose --no-verify",
         "run": "model -t --target --input --shape -o --output --profile --json",
         "targets": "--probe --json",
     }
     assert " ".join(RUNTIMES) == (
         "ort-cpu ort-cuda ort-webgpu ort-web openvino tract opencv tensorrt ort-coreml "
-        "ort-directml ort-qnn ort-nnapi portable"
+        "ort-directml ort-qnn ort-nnapi ncnn mnn litert portable"
     )
 
 
@@ -82,8 +88,13 @@ def test_the_finding_codes():
         negative-amounts not-fused not-portable older-runtime opset-kept opset-raised
         oversize-reflect oversize-wrap run-time-amounts run-time-fill short-input unsupported-mode
         unsupported-op unsupported-rank unsupported-type verification-failed wrap-gives-zeros
-        wrap-never-written wrong-backward-slice wrong-concat wrong-gather"""
-    assert sorted(documented) == released.split()
+        wrap-never-written wrong-backward-slice wrong-concat wrong-gather
+
+        answers-where-it-raised assumes-multiple average-divisor blocked-file breaks-other-target
+        ceil-mode does-not-tile edited external-data failed-trial fails-on-target
+        kept-for-empty-input needs-static-shape not-blocked not-changed not-cropped output-shape
+        pad-exceeds-kernel result-changes same-padding shape-fixed thawed uneven-pads"""
+    assert sorted(documented) == sorted(released.split())
 
 
 def outline(fields):
@@ -97,9 +108,9 @@ def outline(fields):
 
 
 REPORT = (
-    "format ok findings[code severity node targets cause remedy least_length evidence] "
-    "targets[target requested evidence errors warnings] nodes_before nodes_after opset_before "
-    "opset_after pads verification{} output"
+    "format ok findings[code severity node targets cause remedy least_length evidence dims] "
+    "targets[target requested evidence errors warnings seen] nodes_before nodes_after "
+    "opset_before opset_after pads verification[subject runtime status detail] output windows"
 )
 
 
@@ -107,8 +118,9 @@ REPORT = (
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("fix reflect.onnx", REPORT.format("[subject runtime status detail]")),
-        ("check reflect.onnx", REPORT.format("")),
+        ("fix reflect.onnx", REPORT),
+        ("check reflect.onnx", REPORT),
+        ("edit wrap.onnx --mode edge", REPORT),
         ("check absent.onnx", "format ok error"),
         (
             "run wrap.onnx",
@@ -129,3 +141,18 @@ def test_the_json_fields(runtime, line, expected):
     onnx.save(parse(WRAP.replace("0,7,0,1", "0,1,0,7")), "wrap.onnx")
     fields = json.loads(CliRunner().invoke(main, [*line.split(), "--json"]).stdout)
     assert (outline(fields), fields["format"]) == (expected, 1)
+
+
+def test_a_released_report_has_no_field_that_todays_lacks(runtime):
+    runtime("ort-cpu")
+    old = json.loads((ROOT / "tests/released/report_format_1.json").read_text())
+    new = json.loads(onnxpad.fix(parse(REFLECT)).report.to_json())
+    for key, value in old.items():
+        assert type(new[key]) is type(value), key
+        if isinstance(value, list):
+            assert all(each.keys() <= new[key][0].keys() for each in value), key
+    assert (new["format"], new["pads"], new["findings"][0]["code"]) == (
+        old["format"],
+        old["pads"],
+        old["findings"][0]["code"],
+    )

@@ -10,10 +10,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 import runtimes
+from conv_nets import BLOCKED, conv_net
 from graphs import REFLECT, WRAP, command, feeds_for, fix, parse, troubles
 
 import onnxpad
-from onnxpad._api import blocked
 from onnxpad._runtime import profile
 from onnxpad._runtime.job import Job
 from onnxpad._trials.compare import identical
@@ -22,47 +22,11 @@ ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 
 
-def conv_net(middle, channels=32, sizes="n,32,h,w", outputs="", opset=19):
-    """Two convolutions, with `middle` turning a into b between them."""
-    model = parse(
-        f"""(float[{sizes.replace("32", str(channels))}] x) => (float[?,?,?,?] y {outputs}) {{
-            p = Constant <value = int64[8] {{0,0,1,2,0,0,2,1}}> ()
-            t = Conv <dilations = [1,1], strides = [1,1], pads = [0,0,0,0]> (x, w) a = Relu (t)
-            {middle}
-            y = Conv <dilations = [1,1], strides = [1,1], pads = [0,0,0,0]> (b, w)
-        }}""",
-        opset,
-    )
-    weight = np.random.default_rng(0).standard_normal((channels, channels, 3, 3), np.float32)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weight / 16, "w"))
-    return model
-
-
 def profiled(model, feeds):
     options = ort.SessionOptions()
     options.enable_profiling = True
     session = onnxpad.session(model, options=options)
     return session.run(None, feeds), [step.op_type for step in profile.finish(session)[0]]
-
-
-TO_A_MULTIPLE = """
-    s = Shape <start = 3> (a) four = Constant <value = int64[1] {4}> () r = Mod (s, four)
-    z = Constant <value = int64[7] {0,0,1,1,0,0,1}> () q = Concat <axis = 0> (z, r)
-    b = Pad <mode = "edge"> (a, q)"""
-BLOCKED = {
-    **{mode: f'b = Pad <mode = "{mode}"> (a, p)' for mode in ("edge", "reflect", "wrap")},
-    "fill": "c = Constant <value = float {3}> () b = Pad (a, p, c)",
-    "two pads": 'u = Pad <mode = "wrap"> (a, p) b = Pad <mode = "edge"> (u, p)',
-    "run-time amounts": TO_A_MULTIPLE,
-}
-
-
-@pytest.fixture
-def _has_blocks():
-    try:
-        blocked.block_size()
-    except onnxpad.OnnxPadError:
-        runtimes.missing("onnxruntime has no blocked layout on this CPU")
 
 
 @pytest.mark.usefixtures("_has_blocks", "library")

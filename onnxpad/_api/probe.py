@@ -78,7 +78,8 @@ def ops_of_case(case: Measured) -> list[Op]:
     for node in (node for node in facts.model.graph if node.inputs and node.inputs[0]):
         site = Site(nodes=(node,), source=node.inputs[0])  # type: ignore[arg-type]
         ops.append(describe(node, facts, around(site, facts), site.output))
-    return [op for op in ops if op.dtype != "int64" and op.type not in ("Shape", "Transpose")]
+    moving = (op for op in ops if op.dtype != "int64" or op is ops[-1])
+    return [op for op in moving if op.type not in ("Shape", "Transpose")]
 
 
 def _row(limit: Limit, case: Measured, release: Target, worker: Worker, error: float) -> Row:

@@ -21,7 +21,7 @@ _HARMS = {
 
 
 class Cost(NamedTuple):
-    """How many targets suffer each harm, the worst harm first. Less is better."""
+    """How many targets suffer each harm, the worst first. One setting of a target counts half."""
 
     illegal: int = 0
     silent: int = 0
@@ -49,7 +49,8 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
     harms = {
         (harm(objection), objection.target, objection.limit.setting) for objection in objections
     }
-    counts = Cost(*(sum(harm == name for harm, *_ in harms) for name in Cost._fields))
+    weights = [(harm, 1 if setting else 2) for harm, _, setting in harms]
+    counts = Cost(*(sum(n for harm, n in weights if harm == name) for name in Cost._fields))
     needs_length = patch.least_length is not None
     if isinstance(site, PadSite) and site.least_length and not takes_short:
         # It never was a pad on a shorter axis, so that counts only if the user asks for one.

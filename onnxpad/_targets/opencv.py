@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
-from onnxpad._meaning.window import Span
+from onnxpad._meaning.window import Span, Window
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
@@ -36,6 +36,12 @@ def _ends_otherwise(span: Span, n: int) -> bool:
     length = w.ceil_length(span, n)
     is_dropped = bool(span.end) and (length - 1) * span.stride >= n + span.end
     return span.ceil and not span.same and length - is_dropped != span.length(n)
+
+
+def _is_dilated_after_one_column(found: Window) -> bool:
+    last = found.spans[-1]
+    is_dilated = (last.kernel, last.stride) == (3, 1) and last.dilation > 1
+    return is_dilated and any(last.amounts(n)[0] == 1 for n in last.sizes)
 
 
 _BY_TORCH = c.has(Trait.MADE_BY_TORCH)
@@ -212,6 +218,12 @@ _LIMITS = (
         & (w.GROUPED | w.holds(lambda found: all(s.kernel == 1 for s in found.spans))),
         "can get a pointwise or grouped convolution wrong if some window reads only padding",
         w.case("Conv", "4,4", "kernel_shape=[1,1], pads=[0,0,1,1]"),
+    ),
+    _wrong_in_4(
+        "uneven-pads",
+        w.CONV & w.GROUPED & w.holds(_is_dilated_after_one_column),
+        "gets a dilated depthwise convolution of 3 wrong if its rows begin with an amount of 1",
+        w.case("Conv", "7,7", "kernel_shape=[3,3], dilations=[2,2], pads=[1,1,1,1], group=4"),
     ),
     _wrong_in_4(
         "output-shape",

@@ -11,10 +11,14 @@ from onnxpad._targets.limit import Effect, Limit, Runtime, case, pad_case, slice
 
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
+_HELD = (*_WORDS, "uint8", "bool")
 
 # There, MaxPool runs on the CPU.
 _AT_22 = w.case("MaxPool", "6,6", 'kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_UPPER"', 22)
 _PAD_ON_CPU = c.PAD & (c.dtype_outside(*_WORDS) | c.opset_from(24))
+
+# Expand goes there too, but then loses the upper 32 bits, so no form may count on it.
+_ONLY_ON_REQUEST = c.op_is("Concat", "Gather") & c.dtype_in("int64")
 
 _LIMITS = (
     replace(ort_cpu.POOLING[0], when=ort_cpu.POOLING[0].when & c.opset_from(22), evidence=_AT_22),
@@ -41,17 +45,26 @@ _LIMITS = (
     ),
     Limit(
         "leaves-accelerator",
-        c.op_is("Concat", "Tile") & c.dtype_outside(*_WORDS),
+        c.op_is("Concat", "Tile") & c.dtype_outside(*_WORDS) & ~_ONLY_ON_REQUEST,
         Effect.LEAVES_ACCELERATOR,
         "WebGPU concatenates only float32, float16, int32 and uint32.",
         case("(uint8[4] x) => (uint8[?] y) { y = Concat <axis = 0> (x, x) }"),
     ),
     Limit(
         "leaves-accelerator",
-        c.op_is("Gather", "Expand", "Cast") & c.dtype_outside(*_WORDS, "uint8", "bool"),
+        c.op_is("Gather", "Expand", "Cast") & c.dtype_outside(*_HELD) & ~_ONLY_ON_REQUEST,
         Effect.LEAVES_ACCELERATOR,
         "WebGPU holds only float32, float16, int32, uint32, uint8 and bool.",
         case("(int8[3] x) => (int8[?] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"),
+    ),
+    Limit(
+        "leaves-accelerator",
+        _ONLY_ON_REQUEST,
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU moves int64 only with the provider option enableInt64=1, under which int64 "
+        "arithmetic elsewhere keeps only 32 bits.",
+        case("(int64[3] x) => (int64[?] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"),
+        setting="without enableInt64",
     ),
     Limit(
         "unsupported-type",
