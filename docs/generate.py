@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-import numpy as np
-from onnxpad._forms.choice import Goal, choose, objections_to
-
-from onnxpad._meaning.op import Op, Trait
-from onnxpad._meaning.pad import LONGEST, ONNX_MODES, Axis, Mode, Pad, RunTime
-from onnxpad._targets import RUNTIMES, Target
-from onnxpad._targets.limit import Effect
+import onnxpad
+from onnxpad._api.probe import ops_of_case
+from onnxpad._files.convert import to_ir
+from onnxpad._files.weights import Weights
+from onnxpad._read.survey import survey
+from onnxpad._targets import RUNTIMES, Target, objections_to, windows
+from onnxpad._targets.limit import IMAGE, Effect, case, pad_case
 from onnxpad._targets.listing import table
 
 PAGE = Path(__file__).with_name("targets.md")
@@ -17,31 +17,46 @@ WORDS = {Effect.WRONG_VALUES: "**wrong**", Effect.CRASH: "**crash**", Effect.REF
 WORDS |= {Effect.NOT_PORTABLE: "unsure", Effect.LEAVES_ACCELERATOR: "CPU"}
 
 
-def pad(mode, amounts=(1, 1), dtype="float32", opset=19):
-    return Pad(Mode(mode), np.dtype(dtype), (1, 3, 8, 8), (Axis(3, 8, *amounts),)), opset
+def pad(mode, begin=1, end=1, dtype="float", opset=19):
+    return pad_case(mode, IMAGE.replace("float", dtype), f"0,0,0,{begin},0,0,0,{end}", opset)
+
+
+def window(op, attributes, **more):
+    return windows.case(op, "8,8", f"kernel_shape=[3,3], {attributes}", **more)
 
 
 KINDS = {
-    **{mode.value: pad(mode) for mode in ONNX_MODES},
-    "crop": pad("constant", (-1, -1)),
-    "crop and wrap": pad("wrap", (-1, 2)),
-    "oversize reflect": pad("reflect", (9, 9)),
-    "amounts as input": pad("constant", [RunTime(-LONGEST, LONGEST, key) for key in (0, 1)]),
+    **{mode: pad(mode) for mode in ("constant", "edge", "reflect", "wrap")},
+    "crop": pad("constant", -1, -1),
+    "crop and wrap": pad("wrap", -1, 2),
+    "oversize reflect": pad("reflect", 5, 5),
+    "amounts as input": case(f"({IMAGE} x, int64[8] p) => (float[?,?,?,?] y) {{ y = Pad (x, p) }}"),
     "int32": pad("constant", dtype="int32"),
     "uint8": pad("constant", dtype="uint8"),
     "opset 24": pad("constant", opset=24),
+    "Conv, uneven": window("Conv", "pads=[0,0,1,1]"),
+    "Conv, SAME_LOWER": window("Conv", 'strides=[2,2], auto_pad="SAME_LOWER"'),
+    "Conv, dilated SAME": window("Conv", 'dilations=[2,2], auto_pad="SAME_UPPER"'),
+    "MaxPool, ceil_mode": window("MaxPool", "strides=[2,2], ceil_mode=1"),
+    "MaxPool after zeros": window("MaxPool", "strides=[1,1]", before="0,0,1,1,0,0,1,1"),
+    "AveragePool, uneven": window("AveragePool", "pads=[0,0,1,1]"),
+    "AveragePool, ceil_mode": window(
+        "AveragePool", "strides=[2,2], ceil_mode=1, count_include_pad=1"
+    ),
+    "ConvTranspose, uneven": window("ConvTranspose", "strides=[2,2], pads=[0,0,1,1]"),
+    "ConvTranspose, output_shape": window("ConvTranspose", "strides=[2,2], output_shape=[16,16]"),
 }
 
 
-def verdict(ops, target):
-    effects = {found.limit.effect for found in objections_to(ops, [target])}
+def verdict(ops, name):
+    effects = {found.limit.effect for found in objections_to(ops, [Target(RUNTIMES[name])])}
     return next((word for effect, word in WORDS.items() if effect in effects), "ok")
 
 
-def cell(pad, opset, target):
-    traits = frozenset() if pad.is_fixed else frozenset([Trait.FROM_DATA])
-    before = verdict([Op("Pad", opset, pad.dtype.name, pad.shape, traits, pad=pad)], target)
-    after = verdict(choose(pad, opset, frozenset(), Goal((target,))).ops, target)
+def cell(kind, name):
+    fixed = onnxpad.fix(kind.model(), target=name, verify=False).model
+    before = verdict(ops_of_case(kind), name)
+    after = verdict([op for site in survey(to_ir(fixed), Weights()).sites for op in site.ops], name)
     return before if before == after else f"{before} → {after}"
 
 
@@ -52,9 +67,18 @@ def markdown(*rows):
 
 def generated():
     parts = []
-    for title, kind in (("Measured", "measured"), ("From source, not run", "source")):
-        names = [name for name, runtime in RUNTIMES.items() if runtime.evidence == kind]
-        rows = ([k, *(cell(*KINDS[k], Target(name)) for name in names)] for k in KINDS)
+    groups = {
+        "Measured: desktops, servers and browsers": lambda r: (
+            r.evidence == "measured" and not r.static
+        ),
+        "Measured on x86-64: phones, and an NPU in simulation": lambda r: (
+            r.evidence == "measured" and r.static
+        ),
+        "From source, not run": lambda r: r.evidence == "source",
+    }
+    for title, belongs in groups.items():
+        names = [name for name, runtime in RUNTIMES.items() if belongs(runtime)]
+        rows = ([k, *(cell(KINDS[k], name) for name in names)] for k in KINDS)
         parts.append(f"### {title}\n\n{markdown(['', *names], *rows)}")
     parts.append("## Every limit\n")
     runtimes = table()

@@ -95,9 +95,9 @@ def moved_out(
 
 
 def cropped_after(
-    b: Builder, window: Window, operands: Sequence[ir.Value | None], *, grown: bool = False
+    b: Builder, window: Window, operands: Sequence[ir.Value | None], *, grown: str = ""
 ) -> Sequence[ir.Value]:
-    """If `grown`, a zero after the input stands for any `output_padding` that is left."""
+    """A zero after the input, in the form `grown`, stands for any `output_padding` that is left."""
     if window.op != "ConvTranspose":
         raise Unavailable
     x, shape, ends = b.x, window.shape, [span.end - span.extra for span in window.spans]
@@ -108,7 +108,7 @@ def cropped_after(
         if not any(steps):
             raise Unavailable
         pad = _pad(window, [(0, step) for step in steps])
-        x, shape = FORMS["Pad"](b, x, pad), pad.output_shape or shape
+        x, shape = FORMS[grown](b, x, pad), pad.output_shape or shape
         ends = [e + n * s.stride for e, n, s in zip(ends, steps, window.spans, strict=True)]
     bare = _transposed(replace(window, shape=shape), [(0, min(end, 0)) for end in ends])
     [y] = operator(b, bare, x, operands)
@@ -127,7 +127,10 @@ WINDOW_FORMS: dict[str, Write] = {
         moved_out, Mode.CONSTANT, "Slice/Concat", stored=False
     ),
     "Slice after it": cropped_after,
-    "Pad before it and Slice after": functools.partial(cropped_after, grown=True),
+    **{
+        f"{form} before it and Slice after": functools.partial(cropped_after, grown=form)
+        for form in ("Pad", "Slice/Concat")
+    },
 }
 
 

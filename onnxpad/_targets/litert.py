@@ -16,6 +16,8 @@ from onnxpad._targets.limit import (
     pad_case,
 )
 
+_HAS_GAPS = w.on_any_axis(lambda span, _: span.stride > span.reach)
+
 _LIMITS = (
     Limit(
         "unsupported-mode",
@@ -103,7 +105,7 @@ _LIMITS = (
         & (
             w.OUTPUT_SHAPE
             | (w.SAME & (w.OUTPUT_PADDING | w.SAME_LOWER | w.SPREAD))
-            | (w.OUTPUT_PADDING & (w.UNEVEN | w.dimensions(3)))
+            | (w.OUTPUT_PADDING & (w.UNEVEN | w.dimensions(3) | (w.PADDED & _HAS_GAPS)))
         ),
         Effect.REFUSED,
         "LiteRT refuses or miscrops a ConvTranspose with output_shape, or most kinds of SAME.",
