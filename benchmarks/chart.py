@@ -6,6 +6,7 @@ _STYLES = {
     "onnxpad": ("#0b7285", "o"),
     "onnxruntime": ("#d9480f", "s"),
     "onnxpad.session, standard Pad": ("#66b8c7", "D"),
+    "a blocked file": ("#5f3dc4", "^"),
     "Slice/Concat": ("#868e96", "|"),
     "torch": ("#868e96", "x"),
     "NumPy": ("#868e96", "+"),

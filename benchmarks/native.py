@@ -132,6 +132,9 @@ def nets(threads):
                 "onnxpad": ours(model, threads, custom_op=True),
                 "onnxruntime": stock(model, threads),
                 "onnxpad.session, standard Pad": ours(model, threads),
+                "a blocked file": stock(
+                    onnxpad.fix(model, blocked=True, verify=False).model, threads
+                ),
             }
             first, *others = (session.run(None, {"x": x})[0] for session in sessions.values())
             assert all(np.array_equal(first, y) for y in others)

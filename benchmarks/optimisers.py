@@ -1,6 +1,6 @@
-"""`onnxpad fix --no-verify` beside the general optimisers, on published models.
+"""`onnxpad fix`, with and without verification, beside the general optimisers, on published models.
 
-Downloads Piper and Kokoro from Hugging Face, and takes Silero VAD from its wheel.
+Downloads Piper from Hugging Face, and takes Silero VAD from its wheel.
 """
 
 import subprocess
@@ -29,7 +29,6 @@ def models(folder):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "silero-vad"]
     subprocess.run([*install, "--target", folder], check=True)
     yield "Silero VAD", folder / "silero_vad/data/silero_vad.onnx"
-    yield "Kokoro", hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 
 
 def count_nodes(path):
@@ -62,10 +61,12 @@ if __name__ == "__main__":
             print(f"| {name} | none |", "{:,} | {} | | |".format(*count_nodes(source)))
             output = f"{folder}/out.onnx"
             ours = fix(source, output, "--no-verify", rounds=2)
-            for tool in ("onnxpad", *OTHERS):
+            verified = fix(source, output, rounds=2)
+            for tool in ("onnxpad", "onnxpad, verified", *OTHERS):
                 script = f"import onnx, sys; _, source, output = sys.argv; {OTHERS.get(tool)}"
                 try:
-                    took = measure("-c", script, source, output) if tool in OTHERS else ours
+                    took = {"onnxpad": ours, "onnxpad, verified": verified}.get(tool)
+                    took = took or measure("-c", script, source, output, rounds=2)
                 except subprocess.CalledProcessError:
                     print(f"| | {tool} | fails | | | |")
                     continue

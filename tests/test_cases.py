@@ -5,7 +5,7 @@ import onnx
 import pytest
 import runtimes
 from form_runs import holds
-from graphs import ROOT, feeds_for, fix, ops, parse
+from graphs import ROOT, SWEEP, feeds_for, fix, ops, parse
 from random_pads import pad_model, random_pads
 
 from onnxpad._runtime.job import Job
@@ -50,7 +50,7 @@ def test_every_case_is_right_once_fixed(runtime, name):
 @pytest.mark.parametrize("target", RUNTIMES)
 def test_fixing_twice_changes_nothing_and_the_same_input_gives_the_same_bytes(target):
     models = [parse(text) for text in CASES.values()]
-    models += [pad_model(pad, max(opset, 19)) for pad, opset in random_pads(2, 40)]
+    models += [pad_model(pad, max(opset, 19)) for pad, opset in random_pads(2, 20 * SWEEP)]
     for index, model in enumerate(models):
         options = {"target": target, "any_size": index % 3 == 0}
         once = fix(model, **options).model

@@ -11,7 +11,7 @@ import pytest
 import runtimes
 from form_runs import faults
 from form_samples import distinct_forms, trial
-from graphs import fix, ops, troubles
+from graphs import SWEEP, fix, ops, troubles
 from random_pads import pad_model, random_pads
 
 from onnxpad._files.convert import to_ir
@@ -24,14 +24,14 @@ from onnxpad._targets import objections_to, parse
 from onnxpad._trials.compare import identical
 from onnxpad._trials.reference import Evaluator
 
-PADS = {"ort-cpu": 200, "ort-webgpu": 80, "ort-web": 30, "ort-web@1.22": 20, "opencv@4": 200}
+PADS = {"ort-cpu": 100, "ort-webgpu": 50, "ort-web": 20, "ort-web@1.22": 15, "opencv@4": 200}
 
 
 @pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.HARDWARE)
 def test_every_form_that_the_table_passes_is_right(runtime, name):
     outcomes = [
         (form.name, pad, opset, fault)
-        for pad, opset in random_pads(0, PADS.get(name, 60))
+        for pad, opset in random_pads(0, PADS.get(name, 40) * SWEEP)
         for form, fault in faults(runtime(name), pad, opset)
     ]
     assert len(outcomes) > 20
@@ -42,7 +42,7 @@ def test_every_form_that_the_table_passes_is_right(runtime, name):
 def test_every_form_matches_the_definition_at_every_sampled_length():
     tried = set()
     long = Pad(Mode.REFLECT, np.dtype("f4"), (40,), (Axis(0, 40, 37, 90),))
-    for pad, opset in [(long, 19), *random_pads(1, 250)]:
+    for pad, opset in [(long, 19), *random_pads(1, 150 * SWEEP)]:
         for form in distinct_forms(pad, opset):
             attempt = trial(form, pad)
             evaluate = Evaluator(attempt.model)

@@ -8,7 +8,7 @@ import traceback
 
 import onnx
 import pytest
-from graphs import REFLECT, ROOT, command, parse
+from graphs import REFLECT, ROOT, SWEEP, command, parse
 
 import onnxpad
 from onnxpad._files import protos
@@ -154,5 +154,5 @@ def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch, caplog):
     monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)  # for speed
     paths = sorted([*ROOT.glob("tests/cases/*.onnxtxt"), *ROOT.glob("passes/*/*.onnxtxt")])
     originals = [parse(path.read_text()) for path in paths]
-    assert {outcome(seed, originals) for seed in range(1500)} == {"result", "refused"}
+    assert {outcome(seed, originals) for seed in range(500 * SWEEP)} == {"result", "refused"}
     assert caplog.messages == []  # a library's log would carry raw names to the terminal

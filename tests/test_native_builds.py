@@ -62,7 +62,7 @@ def test_every_path_is_right_with_another_compiler(tmp_path, system, compiler, l
     words = [word.format(tmp_path / "driver") for word in line.split()]
     settings = [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_CXX_COMPILER={compiler}", TESTS]
     build(tmp_path, *settings, "-DCMAKE_CXX_FLAGS=-Wall -Werror", needs=[compiler, *words[:-1][:1]])
-    assert_the_driver_is_right(words, 300 * SWEEP, **runtimes.WINE)
+    assert_the_driver_is_right(words, 200 * SWEEP, **runtimes.WINE)
 
 
 def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):

@@ -91,8 +91,7 @@ def test_the_example_for_iree(monkeypatch):
     if not (folder := runtimes.FOLDER / "iree").is_dir():
         runtimes.missing(f"{folder} does not exist")
     monkeypatch.setenv("PYTHONPATH", str(folder))
-    monkeypatch.setenv("ONNXPAD_TIMEOUT", "20")  # IREE hangs on this Pad
-    onnx.save(parse(WRAP), "m.onnx")
+    onnx.save(parse(WRAP.replace("wrap", "edge")), "m.onnx")  # on wrap IREE hangs, which is slow
     runner = f'"{sys.executable}" "{ROOT}/examples/run_on_iree.py"'
     ended = CliRunner().invoke(main, ["fix", "m.onnx", "--runner", runner, "--json"])
     report = json.loads(ended.stdout)

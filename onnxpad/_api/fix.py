@@ -143,7 +143,7 @@ def fixed(
     report = _report(loaded, result.skeleton, plan.first, plan.made)
     shown = (*goal.targets, *findings.other_targets(goal.targets))
     summed = functools.partial(
-        _with, shown=shown, goal=goal, last=plan.last, more=outcome.elsewhere(plan, goal)
+        _with, shown=shown, goal=goal, last=plan.tried, more=outcome.elsewhere(plan, goal)
     )
     try:
         for step in verifier.of_plan(source, plan, result, goal, inputs, told) if verifier else ():

@@ -50,6 +50,11 @@ class Plan:
     notes: tuple[Finding, ...] = ()
 
     @property
+    def tried(self) -> Sequence[Choice]:
+        """Those whose trials speak for the result. A repair may leave no border at all."""
+        return self.last or self.made
+
+    @property
     def cost(self) -> tuple[int, ...]:
         return tuple(map(sum, zip(*(choice.cost for choice in self.last), strict=True)))
 

@@ -38,7 +38,7 @@ class Verifier:
             if step.status == "failed":
                 raise Broken(step)
             yield step
-        yield from self.of_sites(plan.last)
+        yield from self.of_sites(plan.tried)
         if plan.last or result.skeleton is not source.skeleton:
             least = max((f.least_length or 1 for f in lengths), default=1)
             is_of_inputs = all(f.dims or f.least_length == 1 for f in lengths)
