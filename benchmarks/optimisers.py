@@ -18,8 +18,6 @@ from onnxpad._files import protos
 OTHERS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, output)",
     "onnxsim": "import onnxsim; onnx.save(onnxsim.simplify(onnx.load(source))[0], output)",
-    "onnxscript": "from onnxscript.optimizer import optimize; "
-    "onnx.save(optimize(onnx.load(source)), output)",
 }
 
 

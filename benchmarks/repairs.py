@@ -84,9 +84,6 @@ def repairs():
         "ResNet-18 behind an average with ceil_mode": nn.Sequential(
             average, transformers.ResNetModel(resnet)
         ),
-        "MobileNetV2": transformers.MobileNetV2Model(
-            transformers.MobileNetV2Config(initializer_range=0.2)
-        ),
     }
     for name, net in nets.items():
         model, feeds = exported(net, (1, 3, 449, 449) if "ResNet" in name else (1, 3, 224, 224))
@@ -98,14 +95,16 @@ def repairs():
         yield name, ratios(sessions, feeds)
 
 
-def any_size():
+def any_size(length):
     net = nn.Sequential(
         *(nn.Conv1d(32, 32, 7, padding=3, padding_mode="reflect") for _ in range(6))
     )
-    model, feeds = exported(net, (1, 32, 24000), dynamic_axes={"x": {2: "n"}})
+    model, feeds = exported(net, (1, 32, length), dynamic_axes={"x": {2: "n"}})
     fixed = {"base": {}, "--any-size": {"any_size": True}}
     made = {k: onnxpad.fix(model, verify=False, **how).model for k, how in fixed.items()}
-    return "six reflecting Conv1d", ratios({k: stock(m, 1) for k, m in made.items()}, feeds)
+    return f"six reflecting Conv1d on {length:,} samples", ratios(
+        {k: stock(m, 1) for k, m in made.items()}, feeds
+    )
 
 
 def reflecting():
@@ -123,5 +122,5 @@ def reflecting():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print(cpu())
-    for name, row in (*repairs(), any_size(), reflecting()):
+    for name, row in (*repairs(), any_size(24000), any_size(64), reflecting()):
         print(f"{name}:", ", ".join(f"{who} {ratio:.2f}" for who, ratio in row.items()))

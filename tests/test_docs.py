@@ -13,7 +13,7 @@ from onnxpad._cli import main
 from onnxpad._targets import RUNTIMES, standard
 
 FINDINGS = (ROOT / "docs/findings.md").read_text("utf-8")
-NAMED = r'(?:Finding\(|note\(|code ?=)\s*"([a-z-]+)"'
+NAMED = r'(?:Finding\(|yield note\(|code ?=)\s*"([a-z-]+)"'
 EXAMPLE = r"^\*\*`([a-z-]+)`\*\*:.*?```\n(.*?)\n(?:opset (\d+) )?(.*?)```"
 
 
