@@ -193,6 +193,11 @@ def test_each_output_is_cropped_by_its_own_scale_or_left_alone(runtime):
     got = onnxpad.session(result.model).run(["y", "z", "f", "k"], feeds)
     assert [y.shape for y in got] == [(1, 32, 2, 3), (1, 32, 1, 1), (1, 192), (1, 5, 9)]
     assert [f.node for f in result.report.findings if f.code == "not-cropped"] == ["f"]
+    assert [d.dim_param for d in result.model.graph.output[3].type.tensor_type.shape.dim] == [
+        "",
+        "h",
+        "v",
+    ]
 
 
 def test_a_model_that_takes_any_size_gains_no_node():

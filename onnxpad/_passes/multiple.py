@@ -76,10 +76,6 @@ def plan(facts: Facts, axes: Axes, padded: Sequence[InputAxis], multiple: int | 
 def propose(facts: Facts, padding: Padding) -> Iterator[Change]:
     """Raises Unavailable below opset 11."""
     graph = facts.model.graph
-    # A runtime takes axes of one name to be equally long, and those inside no longer are.
-    for value in (value for node in all_nodes(facts.model) for value in node.outputs):
-        if value.shape is not None and not value.shape.is_static():
-            yield Declaration(value, None, _unnamed(value.shape, facts[value].dims, padding))
     for value in dict.fromkeys(axis.value for axis in padding.padded):
         b, rank = Builder(facts.opset), len(facts[value].dims or ())
         ends = [
@@ -101,6 +97,11 @@ def propose(facts: Facts, padding: Padding) -> Iterator[Change]:
                 )
         piece = Piece(b.finish(b.slice(b.x, cuts)).graph, inputs, mark=EDITED)
         yield Detour(value, piece, is_output=True)
+    # A runtime takes axes of one name to be equally long, and those inside no longer are. The
+    # cropped outputs have taken their names by now.
+    for value in (value for node in all_nodes(facts.model) for value in node.outputs):
+        if value.shape is not None and not value.shape.is_static():
+            yield Declaration(value, None, _unnamed(value.shape, facts[value].dims, padding))
 
 
 def uncropped(facts: Facts, padding: Padding) -> list[ir.Value]:
