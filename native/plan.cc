@@ -18,7 +18,16 @@ struct Plan::Call {
   Vector fill;
   const uint8_t* input;
   uint8_t* output;
-  int64_t input_bytes, output_end;
+  int64_t output_end;  // of the first stream
+  int64_t streams, from_apart, to_apart;
+
+  // In every stream. Offsets are in bytes; `from` may be kFill.
+  void copy(int64_t from, int64_t step, int64_t to, int64_t count, int64_t bytes) const {
+    for (int64_t s = 0; s < streams; ++s) {
+      const uint8_t* const x = from == kFill ? fill.bytes : input + from + s * from_apart;
+      copy_run(x, step, output + to + s * to_apart, count, bytes);
+    }
+  }
 };
 
 Plan::Plan(Geometry geometry, Isa isa)
@@ -40,6 +49,16 @@ Plan::Plan(Geometry geometry, Isa isa)
   };
   while (outer_ > 0 && can_be_a_cell(outer_ - 1)) --outer_;
   if (outer_ == axes.size() - 1) return;
+
+  const Axis& top = axes[0];
+  const auto position = [&](int64_t i) {
+    return std::clamp<int64_t>(top.begin + i, 0, top.length);
+  };
+  const int64_t start = position(top.first), stop = position(top.first + top.count);
+  const int64_t under_each = span_[0] / span_[outer_];
+  first_streamed_ = start * under_each;
+  cells_in_a_stream_ = (stop - start) / kStreams * under_each;
+  if (cells_in_a_stream_ < kLeastCells) cells_in_a_stream_ = 0;
 
   cell_ = compile(isa, 1);
   const int64_t widest = std::max(span_[outer_], axes[outer_].stride) * element;
@@ -111,14 +130,25 @@ void Plan::write(const void* input, void* output, const void* fill, int64_t part
   const auto bound = [&](int64_t p) { return cells / parts * p + std::min(p, cells % parts); };
   const int64_t begin = bound(part), end = bound(part + 1);
   if (begin == end) return;
-  Call call{{},
-            static_cast<const uint8_t*>(input),
-            static_cast<uint8_t*>(output),
-            geometry_.input_elements * element,
-            end * span * element};
+  Call call{{}, static_cast<const uint8_t*>(input), static_cast<uint8_t*>(output), 0, 1, 0, 0};
+  call.to_apart = cells_in_a_stream_ * span * element;
+  call.from_apart = call.to_apart / span_[0] * geometry_.axes[0].stride;
   for (int i = 0; fill && i < kWidestVector; ++i) {
     call.fill.bytes[i] = static_cast<const uint8_t*>(fill)[i & (element - 1)];
   }
+  const int64_t first = first_streamed_, last = first + kStreams * cells_in_a_stream_;
+  const auto in_a_stream = [&](int64_t cell) {
+    return first + (std::clamp(cell, first, last) - first) / kStreams;
+  };
+  write_range(call, 1, begin, std::min(end, first));
+  write_range(call, kStreams, in_a_stream(begin), in_a_stream(end));
+  write_range(call, 1, std::max(begin, last), end);
+}
+
+void Plan::write_range(Call& call, int64_t streams, int64_t begin, int64_t end) const {
+  if (begin >= end) return;
+  call.streams = streams;
+  call.output_end = end * span_[outer_] * geometry_.element_bytes;
   if (!cell_.run) return write_units(call, begin, end);
   for_each_run(outer_, begin, end, [&](int64_t at, const Run& run) { write_cells(call, at, run); });
 }
@@ -126,25 +156,28 @@ void Plan::write(const void* input, void* output, const void* fill, int64_t part
 void Plan::write_cells(const Call& call, int64_t at, const Run& run) const {
   const int64_t element = geometry_.element_bytes, span = span_[outer_];
   if (run.source == kFill) {
-    return copy_run(call.fill.bytes, 0, call.output + at * span * element, run.count * span,
-                    element);
+    return call.copy(kFill, 0, at * span * element, run.count * span, element);
   }
   const int64_t to_step = span * element;
   const int64_t from_step = run.step * geometry_.axes[outer_].stride * element;
   const auto from = [&](int64_t cell) { return run.source * element + cell * from_step; };
   const auto to = [&](int64_t cell) { return (at + cell) * to_step; };
+  const int64_t input_end =
+      geometry_.input_elements * element - (call.streams - 1) * call.from_apart;
   int64_t done = 0;
   const auto advance = [&](const Program& program, int64_t cells) {
     // A program reaches past its cells, so near the end of the input or the part it must not run.
     const auto is_safe = [&](int64_t cell) {
-      return from(cell) + program.reads <= call.input_bytes &&
+      return from(cell) + program.reads <= input_end &&
              to(cell) + program.writes <= call.output_end;
     };
     int64_t times = done < run.count && is_safe(done) ? (run.count - done) / cells : 0;
     while (times > 1 && !is_safe(done + (times - 1) * cells)) --times;
     if (times == 0) return false;
-    program.run(program, call.input + from(done), call.output + to(done), call.fill, times,
-                cells * from_step, cells * to_step);
+    const Walk walk{call.input + from(done), call.output + to(done), times,
+                    cells * from_step,       cells * to_step,        call.streams,
+                    call.from_apart,         call.to_apart};
+    program.run(program, walk, call.fill);
     done += times * cells;
     return true;
   };
@@ -160,11 +193,11 @@ void Plan::write_cells(const Call& call, int64_t at, const Run& run) const {
 void Plan::write_units(const Call& call, int64_t begin, int64_t end) const {
   const int64_t element = geometry_.element_bytes, unit = geometry_.unit;
   for_each_run(geometry_.axes.size() - 1, begin, end, [&](int64_t at, const Run& run) {
-    uint8_t* const to = call.output + at * unit * element;
+    const int64_t to = at * unit * element;
     if (run.source == kFill) {
-      copy_run(call.fill.bytes, 0, to, run.count * unit, element);
+      call.copy(kFill, 0, to, run.count * unit, element);
     } else {
-      copy_run(call.input + run.source * element, run.step, to, run.count, unit * element);
+      call.copy(run.source * element, run.step, to, run.count, unit * element);
     }
   });
 }

@@ -2,7 +2,8 @@
 //
 // The trailing axes form a cell, small enough for a program. The axes before them are walked in
 // runs, and each run is one call of that program. Whatever no program covers is walked in runs
-// right down to the last axis.
+// right down to the last axis. Where the first axis has no border it is cut into streams, which
+// differ only in their offsets, so that one walk serves them all.
 #pragma once
 
 #include "program.h"
@@ -29,6 +30,7 @@ class Plan {
   void describe(ProgramBuilder& builder, size_t level, int64_t source) const;
   template <class Visit>
   void for_each_run(size_t level, int64_t begin, int64_t end, Visit visit) const;
+  void write_range(Call& call, int64_t streams, int64_t begin, int64_t end) const;
   void write_cells(const Call& call, int64_t at, const Run& run) const;
   void write_units(const Call& call, int64_t begin, int64_t end) const;
 
@@ -38,6 +40,7 @@ class Plan {
   // Tiny cells would leave vectors half empty, so neighbours also get a program together.
   int64_t cells_in_a_block_ = 1;
   Program cell_, block_;
+  int64_t first_streamed_ = 0, cells_in_a_stream_ = 0;
 };
 
 }  // namespace onnxpad

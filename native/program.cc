@@ -14,19 +14,22 @@ constexpr int kLongStepBytes = 96;
 
 // The portable path: a "vector" of one element.
 template <uint32_t kBytes>
-void run_by_element(const Program& program, const uint8_t* from, uint8_t* to, const Vector& fill,
-                    int64_t times, int64_t from_stride, int64_t to_stride) {
+void run_by_element(const Program& program, const Walk& walk, const Vector& fill) {
   const Vector* const patterns = program.patterns.data();
-  for (int64_t time = 0; time < times; ++time) {
-    for (const Step step : program.steps) {
-      const uint8_t* const x = from + time * from_stride + step.from[0];
-      uint8_t* const y = to + time * to_stride + step.to;
-      if (step.bytes == kBytes) {
-        std::memcpy(y, patterns[step.pattern].bytes[0] ? fill.bytes : x, kBytes);
-      } else if (step.pattern == kLongFill) {
-        copy_run(fill.bytes, 0, y, step.bytes / kBytes, kBytes);
-      } else {
-        copy_run(x, int64_t{step.pattern} - 1, y, step.bytes / kBytes, kBytes);
+  for (int64_t stream = 0; stream < walk.streams; ++stream) {
+    for (int64_t time = 0; time < walk.times; ++time) {
+      const uint8_t* const from = walk.from + stream * walk.from_apart + time * walk.from_stride;
+      uint8_t* const to = walk.to + stream * walk.to_apart + time * walk.to_stride;
+      for (const Step step : program.steps) {
+        const uint8_t* const x = from + step.from[0];
+        uint8_t* const y = to + step.to;
+        if (step.bytes == kBytes) {
+          std::memcpy(y, patterns[step.pattern].bytes[0] ? fill.bytes : x, kBytes);
+        } else if (step.pattern == kLongFill) {
+          copy_run(fill.bytes, 0, y, step.bytes / kBytes, kBytes);
+        } else {
+          copy_run(x, int64_t{step.pattern} - 1, y, step.bytes / kBytes, kBytes);
+        }
       }
     }
   }
@@ -52,7 +55,7 @@ Program::Runner by_element(int bytes) {
 ProgramBuilder::ProgramBuilder(Isa isa, int element_bytes, int windows)
     : element_bytes_(element_bytes), windows_(windows) {
   program_.element_bytes = element_bytes;
-  has_vectors_ = use_vectors(program_, isa, element_bytes % 4 == 0, windows);
+  has_vectors_ = use_vectors(program_, isa, element_bytes % 4 == 0);
   if (has_vectors_) return;
   program_.run = by_element(element_bytes);
   program_.width = program_.lane = element_bytes;
@@ -64,6 +67,7 @@ void ProgramBuilder::add(const Run& run) {
   const bool is_long = bytes >= (has_vectors_ ? kLongStepBytes : 4 * element_bytes_);
   if (is_long && (run.step >= 0 || !has_vectors_)) {
     flush();
+    program_.has_long_steps = true;
     windows_[0].low = is_fill ? 0 : run.source;
     add_step(is_fill ? kLongFill : static_cast<uint32_t>(run.step + 1), bytes,
              run.step == 1 ? bytes : element_bytes_);
@@ -88,7 +92,11 @@ bool ProgramBuilder::cover(int64_t source) {
   for (Window& window : windows_) {
     const int64_t low = window.high == kFill ? source : std::min(window.low, source);
     const int64_t high = std::max(window.high, source);
-    if ((high - low) * element_bytes_ < program_.width) {
+    int64_t taken = high - low;
+    for (const Window& other : windows_) {
+      if (program_.blends_first && &other != &window) taken += other.size();
+    }
+    if (taken * element_bytes_ < program_.width) {
       window = {low, high};
       return true;
     }
@@ -96,15 +104,25 @@ bool ProgramBuilder::cover(int64_t source) {
   return false;
 }
 
+// Moves the higher window down, until what it holds lies just above what the lower one holds.
+void ProgramBuilder::blend_windows(std::string& pattern) {
+  Window &a = windows_[0], &b = windows_[1];
+  if (b.low < a.low) std::swap(a, b);
+  b.low -= a.size();
+  std::fill(pattern.begin() + kMaskAt + a.size() * element_bytes_, pattern.end(), '\xff');
+}
+
 void ProgramBuilder::flush() {
   if (pending_.empty()) return;
   const int lane = program_.lane;
   std::string pattern(kWidestVector, '\0');
+  const bool blends = program_.blends_first && windows_.size() == 2 && windows_[1].size() > 0;
+  if (blends) blend_windows(pattern);
   int at = 0;
   for (int64_t source : pending_) {
     const bool second = source < windows_[0].low || source > windows_[0].high;
     const int64_t low = second ? windows_.back().low : windows_[0].low;
-    const int64_t start = second * program_.width + (source - low) * element_bytes_;
+    const int64_t start = (second && !blends) * program_.width + (source - low) * element_bytes_;
     for (int byte = 0; byte < element_bytes_; byte += lane, at += lane) {
       if (source == kFill) {
         std::memset(&pattern[at], 0xff, lane);
@@ -145,7 +163,7 @@ Isa choose_isa() {
 #if !defined(ONNXPAD_X86) && !defined(ONNXPAD_NEON)
 Isa best_isa() { return Isa::kPortable; }
 
-bool use_vectors(Program&, Isa, bool, int) { return false; }
+bool use_vectors(Program&, Isa, bool) { return false; }
 #endif
 
 }  // namespace onnxpad

@@ -27,8 +27,10 @@ namespace onnxpad {
 enum class Isa { kPortable, kBase, kAvx512 };
 
 constexpr int kWidestVector = 64;
+constexpr int kMaskAt = 32;  // in the pattern of a step that blends first
 
-// The fill, repeated over a whole vector. A pattern is as wide.
+// The fill, repeated over a whole vector. A pattern is as wide, and numbers the lanes of a step's
+// second vector after those of its first.
 struct alignas(kWidestVector) Vector {
   uint8_t bytes[kWidestVector];
 };
@@ -38,20 +40,34 @@ struct alignas(kWidestVector) Vector {
 constexpr uint32_t kLongReverse = 0, kLongRepeat = 1, kLongCopy = 2, kLongFill = 3;
 
 struct Step {
-  uint32_t from[2], to;  // byte offsets
+  uint32_t from[2], to;  // byte offsets; `from` holds the same one twice if one vector is enough
   uint32_t pattern;      // its index
   uint32_t bytes;
 };
 
+// Distant stretches of the output that look alike are written side by side. They share the cost of
+// reading each step, and keep more of memory busy than one stretch does.
+constexpr int kStreams = 4;
+
+// Where a program runs: `times` times in each of 1 or kStreams streams. Distances are in bytes.
+struct Walk {
+  const uint8_t* from;
+  uint8_t* to;
+  int64_t times, from_stride, to_stride;
+  int64_t streams, from_apart, to_apart;
+};
+
 struct Program {
-  // Runs the steps `times` times, each time `from_stride` and `to_stride` bytes further on.
-  using Runner = void (*)(const Program&, const uint8_t* from, uint8_t* to, const Vector& fill,
-                          int64_t times, int64_t from_stride, int64_t to_stride);
+  using Runner = void (*)(const Program&, const Walk&, const Vector& fill);
 
   Runner run = nullptr;
   int element_bytes = 0;
   int width = 0;  // of a vector, in bytes
   int lane = 0;   // the bytes that one entry of a pattern moves; a negative entry takes the fill
+  // Whether a step blends its two vectors by a mask, and then shuffles once. That is for CPUs which
+  // cannot shuffle two at a time. What a step takes from both must then fit in one.
+  bool blends_first = false;
+  bool has_long_steps = false;
   std::vector<Step> steps;
   std::vector<Vector> patterns;
   // Steps move whole vectors, so they touch this many bytes: up to a vector more than they need.
@@ -69,11 +85,14 @@ class ProgramBuilder {
  private:
   // The span of the input that a step loads as one vector.
   struct Window {
+    int64_t size() const { return high + 1 - low; }
+
     int64_t low = 0, high = kFill;
   };
 
   void add_element(int64_t source);
   bool cover(int64_t source);
+  void blend_windows(std::string& pattern);
   void flush();
   void add_step(uint32_t pattern, int64_t bytes, int64_t bytes_read);
 
@@ -89,14 +108,8 @@ class ProgramBuilder {
 // The best that this CPU has, unless the environment variable ONNXPAD_ISA names a lesser one.
 Isa choose_isa();
 
-// What one step works on. In a pattern, the lanes of `b` are numbered after those of `a`.
-struct Operands {
-  const uint8_t *a, *b, *pattern, *fill;
-  uint8_t* y;
-};
-
-// In program_x86.cc or program_neon.cc. `use_vectors` sets `run`, `width` and `lane`, if it can.
+// In program_x86.cc or program_neon.cc. `use_vectors` says how a program is to run, if it can.
 Isa best_isa();
-bool use_vectors(Program& program, Isa isa, bool whole_words, int windows);
+bool use_vectors(Program& program, Isa isa, bool whole_words);
 
 }  // namespace onnxpad

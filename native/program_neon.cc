@@ -25,21 +25,25 @@ struct Line {
 };
 
 // Where its index lies beyond the table, a lookup keeps the fill that was there.
-template <int kWindows>
-inline void bytes_32(const Operands& o) {
-  const uint8x16_t fill = vld1q_u8(o.fill);
-  const uint8x16_t first = vld1q_u8(o.pattern), second = vld1q_u8(o.pattern + 16);
-  if constexpr (kWindows == 2) {
-    const uint8x16x4_t table{
-        {vld1q_u8(o.a), vld1q_u8(o.a + 16), vld1q_u8(o.b), vld1q_u8(o.b + 16)}};
-    vst1q_u8(o.y, vqtbx4q_u8(fill, table, first));
-    vst1q_u8(o.y + 16, vqtbx4q_u8(fill, table, second));
-  } else {
-    const uint8x16x2_t table{{vld1q_u8(o.a), vld1q_u8(o.a + 16)}};
-    vst1q_u8(o.y, vqtbx2q_u8(fill, table, first));
-    vst1q_u8(o.y + 16, vqtbx2q_u8(fill, table, second));
+struct Bytes32 {
+  static constexpr int kWidth = 32, kLane = 1;
+
+  Bytes32(const uint8_t* pattern, const uint8_t* fill)
+      : first(vld1q_u8(pattern)), second(vld1q_u8(pattern + 16)), fill(vld1q_u8(fill)) {}
+  uint8x16x2_t pick(const uint8_t* x) const {
+    const uint8x16x2_t table{{vld1q_u8(x), vld1q_u8(x + 16)}};
+    return {{vqtbx2q_u8(fill, table, first), vqtbx2q_u8(fill, table, second)}};
   }
-}
+  uint8x16x2_t pick(const uint8_t* a, const uint8_t* b) const {
+    const uint8x16x4_t table{{vld1q_u8(a), vld1q_u8(a + 16), vld1q_u8(b), vld1q_u8(b + 16)}};
+    return {{vqtbx4q_u8(fill, table, first), vqtbx4q_u8(fill, table, second)}};
+  }
+  void store(uint8_t* y, const uint8x16x2_t& picked) const {
+    vst1q_u8(y, picked.val[0]), vst1q_u8(y + 16, picked.val[1]);
+  }
+
+  uint8x16_t first, second, fill;
+};
 
 #define TARGET
 #include "run_steps.h"
@@ -48,11 +52,9 @@ inline void bytes_32(const Operands& o) {
 
 Isa best_isa() { return Isa::kBase; }
 
-bool use_vectors(Program& program, Isa isa, bool, int windows) {
+bool use_vectors(Program& program, Isa isa, bool) {
   if (isa == Isa::kPortable) return false;
-  program.lane = 1;
-  program.width = 32;
-  program.run = windows == 2 ? run_steps<bytes_32<2>, 32> : run_steps<bytes_32<1>, 32>;
+  use<Bytes32>(program);
   return true;
 }
 

@@ -32,43 +32,79 @@ AVX2 inline __m256i load_32(const uint8_t* at) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
 }
 
-template <int kWindows>
-AVX2 inline void bytes_16(const Operands& o) {
-  const __m128i pattern = load_16(o.pattern);
-  __m128i y = _mm_shuffle_epi8(load_16(o.a), pattern);
-  if (kWindows == 2) {
-    y = _mm_blendv_epi8(y, _mm_shuffle_epi8(load_16(o.b), pattern), _mm_slli_epi16(pattern, 3));
+AVX2 inline void store_16(uint8_t* at, __m128i bytes) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(at), bytes);
+}
+
+AVX2 inline void store_32(uint8_t* at, __m256i bytes) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), bytes);
+}
+
+struct Bytes16 {
+  static constexpr int kWidth = 16, kLane = 1;
+
+  AVX2 Bytes16(const uint8_t* pattern, const uint8_t* fill)
+      : pattern(load_16(pattern)), from_b(load_16(pattern + kMaskAt)), fill(load_16(fill)) {}
+  AVX2 __m128i pick(const uint8_t* x) const { return _mm_shuffle_epi8(load_16(x), pattern); }
+  AVX2 __m128i pick(const uint8_t* a, const uint8_t* b) const {
+    return _mm_shuffle_epi8(_mm_blendv_epi8(load_16(a), load_16(b), from_b), pattern);
   }
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(o.y), _mm_blendv_epi8(y, load_16(o.fill), pattern));
-}
-
-template <int kWindows>
-AVX2 inline void words_32(const Operands& o) {
-  const __m256i pattern = load_32(o.pattern);
-  __m256i y = _mm256_permutevar8x32_epi32(load_32(o.a), pattern);
-  if (kWindows == 2) {
-    const __m256i from_b = _mm256_cmpgt_epi32(pattern, _mm256_set1_epi32(7));
-    y = _mm256_blendv_epi8(y, _mm256_permutevar8x32_epi32(load_32(o.b), pattern), from_b);
+  AVX2 void store(uint8_t* y, __m128i picked) const {
+    store_16(y, _mm_blendv_epi8(picked, fill, pattern));
   }
-  y = _mm256_blendv_epi8(y, load_32(o.fill), pattern);
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(o.y), y);
-}
 
-template <int kWindows>
-AVX512 inline void words_64(const Operands& o) {
-  const __m512i pattern = _mm512_load_si512(o.pattern), a = _mm512_loadu_si512(o.a);
-  const __m512i y =
-      _mm512_permutex2var_epi32(a, pattern, kWindows == 2 ? _mm512_loadu_si512(o.b) : a);
-  _mm512_storeu_si512(o.y, _mm512_mask_loadu_epi32(y, _mm512_movepi32_mask(pattern), o.fill));
-}
+  __m128i pattern, from_b, fill;
+};
 
-template <int kWindows>
-AVX512_VBMI inline void bytes_64(const Operands& o) {
-  const __m512i pattern = _mm512_load_si512(o.pattern), a = _mm512_loadu_si512(o.a);
-  const __m512i y =
-      _mm512_permutex2var_epi8(a, pattern, kWindows == 2 ? _mm512_loadu_si512(o.b) : a);
-  _mm512_storeu_si512(o.y, _mm512_mask_loadu_epi8(y, _mm512_movepi8_mask(pattern), o.fill));
-}
+struct Words32 {
+  static constexpr int kWidth = 32, kLane = 4;
+
+  AVX2 Words32(const uint8_t* pattern, const uint8_t* fill)
+      : pattern(load_32(pattern)), from_b(load_32(pattern + kMaskAt)), fill(load_32(fill)) {}
+  AVX2 __m256i pick(const uint8_t* x) const {
+    return _mm256_permutevar8x32_epi32(load_32(x), pattern);
+  }
+  AVX2 __m256i pick(const uint8_t* a, const uint8_t* b) const {
+    return _mm256_permutevar8x32_epi32(_mm256_blendv_epi8(load_32(a), load_32(b), from_b), pattern);
+  }
+  AVX2 void store(uint8_t* y, __m256i picked) const {
+    store_32(y, _mm256_blendv_epi8(picked, fill, pattern));
+  }
+
+  __m256i pattern, from_b, fill;
+};
+
+struct Words64 {
+  static constexpr int kWidth = 64, kLane = 4;
+
+  AVX512 Words64(const uint8_t* pattern, const uint8_t* fill)
+      : pattern(_mm512_load_si512(pattern)), fill(_mm512_load_si512(fill)) {}
+  AVX512 __m512i pick(const uint8_t* x) const { return pick(x, x); }
+  AVX512 __m512i pick(const uint8_t* a, const uint8_t* b) const {
+    return _mm512_permutex2var_epi32(_mm512_loadu_si512(a), pattern, _mm512_loadu_si512(b));
+  }
+  AVX512 void store(uint8_t* y, __m512i picked) const {
+    _mm512_storeu_si512(y, _mm512_mask_mov_epi32(picked, _mm512_movepi32_mask(pattern), fill));
+  }
+
+  __m512i pattern, fill;
+};
+
+struct Bytes64 {
+  static constexpr int kWidth = 64, kLane = 1;
+
+  AVX512_VBMI Bytes64(const uint8_t* pattern, const uint8_t* fill)
+      : pattern(_mm512_load_si512(pattern)), fill(_mm512_load_si512(fill)) {}
+  AVX512_VBMI __m512i pick(const uint8_t* x) const { return pick(x, x); }
+  AVX512_VBMI __m512i pick(const uint8_t* a, const uint8_t* b) const {
+    return _mm512_permutex2var_epi8(_mm512_loadu_si512(a), pattern, _mm512_loadu_si512(b));
+  }
+  AVX512_VBMI void store(uint8_t* y, __m512i picked) const {
+    _mm512_storeu_si512(y, _mm512_mask_mov_epi8(picked, _mm512_movepi8_mask(pattern), fill));
+  }
+
+  __m512i pattern, fill;
+};
 
 struct TwoHalves {
   AVX2 static TwoHalves load(const uint8_t* at) { return {load_32(at), load_32(at + 32)}; }
@@ -76,10 +112,7 @@ struct TwoHalves {
     const __m256i half = _mm256_set_epi64x(high, low, high, low);
     return {half, half};
   }
-  AVX2 void store(uint8_t* at) const {
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), first);
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(at + 32), second);
-  }
+  AVX2 void store(uint8_t* at) const { store_32(at, first), store_32(at + 32, second); }
 
   __m256i first, second;
 };
@@ -112,14 +145,6 @@ using Line = Whole;
 #include "run_steps.h"
 }  // namespace vbmi
 
-template <int kWindows>
-Program::Runner runner(bool wide, bool whole_words) {
-  if (whole_words && wide) return avx512::run_steps<words_64<kWindows>, 64>;
-  if (whole_words) return avx2::run_steps<words_32<kWindows>, 32>;
-  if (wide) return vbmi::run_steps<bytes_64<kWindows>, 64>;
-  return avx2::run_steps<bytes_16<kWindows>, 16>;
-}
-
 enum Register { kEax, kEbx, kEcx };
 
 uint32_t cpuid(int leaf, Register wanted) {
@@ -149,13 +174,15 @@ Isa best_isa() {
   return best;
 }
 
-bool use_vectors(Program& program, Isa isa, bool whole_words, int windows) {
+bool use_vectors(Program& program, Isa isa, bool whole_words) {
   if (isa == Isa::kPortable) return false;
   static const bool shuffles_bytes = has(cpuid(7, kEcx), 1 << 1);
-  const bool wide = isa == Isa::kAvx512 && (whole_words || shuffles_bytes);
-  program.lane = whole_words ? 4 : 1;
-  program.width = wide ? 64 : whole_words ? 32 : 16;
-  program.run = (windows == 2 ? runner<2> : runner<1>)(wide, whole_words);
+  if (isa == Isa::kAvx512 && (whole_words || shuffles_bytes)) {
+    whole_words ? avx512::use<Words64>(program) : vbmi::use<Bytes64>(program);
+  } else {
+    program.blends_first = true;
+    whole_words ? avx2::use<Words32>(program) : avx2::use<Bytes16>(program);
+  }
   return true;
 }
 

@@ -1,5 +1,6 @@
 """Seeded cases for the native kernels, shaped to reach each of their paths, and their build."""
 
+import itertools
 import math
 import random
 import shutil
@@ -42,7 +43,6 @@ class Case(NamedTuple):
 
 
 def random_case(rng, dtypes=DTYPES):
-    """The data is random bits, so NaNs of every kind are among it."""
     mode, dtype = rng.choice(ONNX_MODES), np.dtype(rng.choice(dtypes))
     sizes = [1, 2, 3, 5, 9, 14, 33] * 6 + [70, 70, 300, 300, 5000, 0]
     amounts = [0, 1, 1, 2, 3] * 5 + [-1, -2, -9, 17, 40, 300, 20_000]
@@ -53,6 +53,20 @@ def random_case(rng, dtypes=DTYPES):
         most = math.prod(max(n + max(b, 0) + max(e, 0), 1) for n, (b, e) in axes)
         if most < 300_000 and not any(why_invalid(mode, n, *pair) for n, pair in axes):
             break
+    return with_random_bits(rng, mode, dtype, shape, ends)
+
+
+def streamed_cases():
+    """A first axis that is cut into streams with some left over, whatever its own border is."""
+    rng = random.Random(3)
+    tops = [(0, 0), (2, 3), (-3, 1), (5, -9)]
+    for mode, top, width in itertools.product(ONNX_MODES, tops, [2, 14, 17, 57, 1100]):
+        dtype = np.dtype(rng.choice(DTYPES))
+        yield with_random_bits(rng, mode, dtype, [47, 5, width], [top, (1, 0), (1, 2)])
+
+
+def with_random_bits(rng, mode, dtype, shape, ends):
+    """NaNs of every kind are among them."""
     values = np.frombuffer(rng.randbytes((math.prod(shape) + 1) * dtype.itemsize), dtype)
     vector = np.array(ends, np.int64).T.ravel()
     fill = values[:1].reshape(()) if rng.random() < 0.7 else np.zeros((), dtype)

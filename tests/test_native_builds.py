@@ -1,6 +1,7 @@
 """Other builds of the native code: sanitisers, other compilers and systems, and CUDA."""
 
 import ctypes
+import itertools
 import os
 import random
 import struct
@@ -18,6 +19,7 @@ from native_cases import (
     build,
     expected,
     random_case,
+    streamed_cases,
     wrong_cases,
 )
 
@@ -41,7 +43,8 @@ def through_the_driver(driver, case):
 def assert_the_driver_is_right(line, count, **environment):
     rng, pipes = random.Random(1), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(line, env=os.environ | environment, **pipes) as driver:
-        for case in (random_case(rng, [*DTYPES, "complex128"]) for _ in range(count)):
+        cases = (random_case(rng, [*DTYPES, "complex128"]) for _ in range(count))
+        for case in itertools.chain(streamed_cases(), cases):
             is_right = through_the_driver(driver, case) == expected(case).tobytes()
             assert is_right, (case.mode, case.x.shape, case.x.dtype, case.amounts)
         for mode, shape, amounts, _ in HOSTILE:
