@@ -56,8 +56,9 @@ Plan::Plan(Geometry geometry, Isa isa)
   };
   const int64_t start = position(top.first), stop = position(top.first + top.count);
   const int64_t under_each = span_[0] / span_[outer_];
+  streams_ = std::clamp<int64_t>(stop - start, 1, kMostStreams);
   first_streamed_ = start * under_each;
-  cells_in_a_stream_ = (stop - start) / kStreams * under_each;
+  cells_in_a_stream_ = (stop - start) / streams_ * under_each;
   if (cells_in_a_stream_ < kLeastCells) cells_in_a_stream_ = 0;
 
   cell_ = compile(isa, 1);
@@ -136,12 +137,12 @@ void Plan::write(const void* input, void* output, const void* fill, int64_t part
   for (int i = 0; fill && i < kWidestVector; ++i) {
     call.fill.bytes[i] = static_cast<const uint8_t*>(fill)[i & (element - 1)];
   }
-  const int64_t first = first_streamed_, last = first + kStreams * cells_in_a_stream_;
+  const int64_t first = first_streamed_, last = first + streams_ * cells_in_a_stream_;
   const auto in_a_stream = [&](int64_t cell) {
-    return first + (std::clamp(cell, first, last) - first) / kStreams;
+    return first + (std::clamp(cell, first, last) - first) / streams_;
   };
   write_range(call, 1, begin, std::min(end, first));
-  write_range(call, kStreams, in_a_stream(begin), in_a_stream(end));
+  write_range(call, streams_, in_a_stream(begin), in_a_stream(end));
   write_range(call, 1, std::max(begin, last), end);
 }
 

@@ -40,7 +40,7 @@ class Plan {
   // Tiny cells would leave vectors half empty, so neighbours also get a program together.
   int64_t cells_in_a_block_ = 1;
   Program cell_, block_;
-  int64_t first_streamed_ = 0, cells_in_a_stream_ = 0;
+  int64_t streams_ = 1, first_streamed_ = 0, cells_in_a_stream_ = 0;
 };
 
 }  // namespace onnxpad

@@ -47,9 +47,9 @@ struct Step {
 
 // Distant stretches of the output that look alike are written side by side. They share the cost of
 // reading each step, and keep more of memory busy than one stretch does.
-constexpr int kStreams = 4;
+constexpr int kMostStreams = 4;
 
-// Where a program runs: `times` times in each of 1 or kStreams streams. Distances are in bytes.
+// Where a program runs: `times` times in each stream. Distances are in bytes.
 struct Walk {
   const uint8_t* from;
   uint8_t* to;

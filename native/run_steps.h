@@ -96,16 +96,20 @@ TARGET ONNXPAD_FLATTEN void run_steps(const Program& program, const Walk& given,
   }
 }
 
+template <class Shuffle, int kCount = kMostStreams>
+void run(const Program& program, const Walk& walk, const Vector& fill) {
+  if constexpr (kCount > 1) {
+    if (walk.streams < kCount) return run<Shuffle, kCount - 1>(program, walk, fill);
+  }
+  program.has_long_steps ? run_steps<Shuffle, kCount, true>(program, walk, fill)
+                         : run_steps<Shuffle, kCount, false>(program, walk, fill);
+}
+
 template <class Shuffle>
 void use(Program& program) {
+  program.run = run<Shuffle>;
   program.width = Shuffle::kWidth;
   program.lane = Shuffle::kLane;
-  program.run = [](const Program& p, const Walk& walk, const Vector& fill) {
-    static constexpr Program::Runner kRunners[2][2] = {
-        {run_steps<Shuffle, 1, false>, run_steps<Shuffle, 1, true>},
-        {run_steps<Shuffle, kStreams, false>, run_steps<Shuffle, kStreams, true>}};
-    kRunners[walk.streams == kStreams][p.has_long_steps](p, walk, fill);
-  };
 }
 
 #undef TARGET

@@ -57,12 +57,13 @@ def random_case(rng, dtypes=DTYPES):
 
 
 def streamed_cases():
-    """A first axis that is cut into streams with some left over, whatever its own border is."""
+    """A first axis that is cut into streams, with or without a border and a remainder."""
     rng = random.Random(3)
-    tops = [(0, 0), (2, 3), (-3, 1), (5, -9)]
-    for mode, top, width in itertools.product(ONNX_MODES, tops, [2, 14, 17, 57, 1100]):
+    tops = [(47, ends) for ends in [(0, 0), (2, 3), (-3, 1), (5, -9)]]
+    tops += [(2, (0, 0)), (3, (0, 0)), (3, (1, 1))]
+    for mode, (length, top), width in itertools.product(ONNX_MODES, tops, [2, 14, 17, 57, 1100]):
         dtype = np.dtype(rng.choice(DTYPES))
-        yield with_random_bits(rng, mode, dtype, [47, 5, width], [top, (1, 0), (1, 2)])
+        yield with_random_bits(rng, mode, dtype, [length, 9, width], [top, (1, 0), (1, 2)])
 
 
 def with_random_bits(rng, mode, dtype, shape, ends):
