@@ -9,6 +9,7 @@ import runtimes
 from graphs import SWEEP, codes, feeds_for, fix, ops, parse
 from random_windows import one_operator, random_windows
 
+import onnxpad
 from onnxpad._edit.editor import edit
 from onnxpad._files.convert import to_ir, to_proto
 from onnxpad._files.weights import Weights
@@ -108,6 +109,26 @@ def test_an_operator_that_is_right_is_not_touched():
     assert fix(model, target=["ort-cpu", "openvino", "opencv"]).model == model
     in_a_page = fix(model, target="ort-web")
     assert (ops(in_a_page.model), in_a_page.report.windows["restated"]) == (["MaxPool"], 1)
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "given", "before", "after", "written"),
+    [
+        ("tensorrt", "Conv", {"auto_pad": "SAME_UPPER", "pads": [0] * 4}, "same-padding", "", 1),
+        ("tensorrt", "MaxPool", {"dilations": [2, 2], "pads": [1] * 4}, *["unsupported-op"] * 2, 1),
+        ("ort-coreml", "ConvTranspose", {"pads": [0, 0, 1, 1]}, "leaves-accelerator", "", 2),
+        ("ort-coreml", "ConvTranspose", {"pads": [1, 0, 1, 0]}, "leaves-accelerator", "", 2),
+        ("ort-coreml", "ConvTranspose", {"pads": [1] * 4}, "", "", 1),
+    ],
+)
+def test_rows_from_source_lead_to_a_repair_or_a_report(target, op, given, before, after, written):
+    model = one_operator(op, {"kernel_shape": [3, 3]} | given, (1, 4, 8, 8), 19)
+    result = fix(model, target=target)
+    left = [onnxpad.check(each, target=target).findings for each in (model, result.model)]
+    assert ["".join(finding.code for finding in found) for found in left] == [before, after]
+    assert len(ops(result.model)) == written
+    feeds = feeds_for(model)
+    assert distance(Evaluator(result.model)(feeds), Evaluator(model)(feeds)) < 1e-5
 
 
 def can_run(worker, model, feeds):

@@ -55,7 +55,14 @@ _LIMITS = (
         SLICE & (c.DYNAMIC_SHAPE | c.has(Trait.COMPUTED) | ~c.opset_from(10)),
         "CoreML slices only a static shape, by constant bounds, from opset 10 on.",
     ),
-    declined(_SOURCE, w.POOL & w.CEIL_MODE, "CoreML takes no ceil_mode."),
+    declined(
+        _SOURCE, w.POOL & (w.CEIL_MODE | w.DILATED), "CoreML's pools take no ceil_mode or dilation."
+    ),
+    declined(
+        _SOURCE,
+        w.TRANSPOSED & w.holds(lambda window: len(set(window.get("pads", ()))) > 1),
+        "CoreML's ConvTranspose takes only pads that are all equal.",
+    ),
     declined(
         _SOURCE,
         w.TRANSPOSED & (w.SAME | w.OUTPUT_SHAPE | w.OUTPUT_PADDING),

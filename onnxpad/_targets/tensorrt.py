@@ -3,6 +3,7 @@
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 
 _IMPORTER = Read("onnx-tensorrt: the Pad importer and convertOnnxPadding")
@@ -71,6 +72,20 @@ _LIMITS = (
         Effect.REFUSED,
         "TensorRT has no Compress or CenterCropPad.",
         _OPERATORS,
+    ),
+    Limit(
+        "unsupported-op",
+        w.one_of("MaxPool", "AveragePool") & w.DILATED,
+        Effect.REFUSED,
+        "TensorRT's pools take no dilation.",
+        Read("onnx-tensorrt: poolingCheckHelper in onnxOpCheckers.cpp"),
+    ),
+    Limit(
+        "same-padding",
+        w.SAME & w.holds(lambda window: window.get("pads")),
+        Effect.REFUSED,
+        "TensorRT refuses `pads` beside SAME, even if they are zeros.",
+        Read("onnx-tensorrt: getKernelParams in importerUtils.cpp"),
     ),
     *(
         Limit(
