@@ -9,6 +9,8 @@
 namespace onnxpad {
 namespace {
 
+inline void read_ahead(const uint8_t*) {}  // what it gains cannot be measured under emulation
+
 struct Line {
   static Line load(const uint8_t* at) {
     return {vld1q_u8(at), vld1q_u8(at + 16), vld1q_u8(at + 32), vld1q_u8(at + 48)};

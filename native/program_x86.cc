@@ -40,6 +40,14 @@ AVX2 inline void store_32(uint8_t* at, __m256i bytes) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), bytes);
 }
 
+// Wrap reads the end of a row before its beginning, which the CPU does not foresee. The address may
+// lie beyond the input, since a prefetch never faults.
+inline void read_ahead(const uint8_t* at) {
+  constexpr uintptr_t kAhead = 2048;
+  _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) + kAhead),
+               _MM_HINT_T0);
+}
+
 struct Bytes16 {
   static constexpr int kWidth = 16, kLane = 1;
 

@@ -1,6 +1,7 @@
 // The loop over a program's steps. A template cannot take its instruction set from an argument,
-// so this file is included once for each: inside a namespace that has `Line`, 64 bytes with
-// `load`, `repeat` and `store`, and with TARGET defined as what compiles a function for that set.
+// so this file is included once for each: inside a namespace that has `read_ahead` and `Line`, 64
+// bytes with `load`, `repeat` and `store`, and with TARGET defined as what compiles a function for
+// that set.
 //
 // A `Shuffle` is made from a pattern and the fill. It can `pick` a vector out of one or two of the
 // input, and `store` that.
@@ -35,6 +36,7 @@ TARGET inline void copy(const uint8_t* x, uint8_t* y, size_t bytes, Apart apart)
   copy_line<kCount>(x, y, apart);
   for (size_t at = 64 - reinterpret_cast<uintptr_t>(y) % 64; at < last; at += 64) {
     copy_line<kCount>(x + at, y + at, apart);
+    for (int s = 0; s < kCount; ++s) read_ahead(x + at + s * apart.x);
   }
   copy_line<kCount>(x + last, y + last, apart);
 }
