@@ -12,7 +12,7 @@ import onnxpad
 from onnxpad._files import protos
 from onnxpad._trials.samples import noise
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SWEEP = int(os.environ.get("ONNXPAD_SWEEP", "1"))
 """How many times as many random cases to draw. CI draws a sample."""
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from graphs import REFLECT, ops, parse
+from graphs import REFLECT, WRAP, fix, ops, parse
 
 import onnxpad
 from onnxpad._files import load, save
@@ -286,3 +286,42 @@ def test_a_full_disk_is_named_and_leaves_nothing_behind(monkeypatch, failing_cal
     with pytest.raises(onnxpad.OnnxPadError, match=r"Cannot write out\.onnx: No space left"):
         onnxpad.fix("m.onnx", "out.onnx", verify=False)
     assert snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [("m.onnxtxt", "as text"), ("new/", "is a folder"), ("kept.onnx", "is read-only")],
+)
+def test_an_output_that_would_do_harm_is_refused(output, message):
+    Path("kept.onnx").write_text("old")
+    os.chmod("kept.onnx", 0o444)
+    with pytest.raises(onnxpad.OnnxPadError, match=message):
+        fix(WRAP, output=output)
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("kept.onnx", "old")]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such owners")
+def test_a_replaced_file_keeps_its_owner_and_mode():
+    Path("m.onnx").touch(0o640)
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown("m.onnx", *owner)
+    fix(WRAP, output="m.onnx")
+    status = os.stat("m.onnx")
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owner, 0o640)
+
+
+def test_two_weights_files_of_one_name_stay_apart(run):
+    models = []
+    for folder, value in (("a", 1), ("b", 10)):
+        model = parse("(float[1024] x) => (float[1024] y) { t = Add (x, w) y = Add (t, w) }")
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.full(1024, value, "f4"), "w")
+        )
+        os.mkdir(folder)
+        onnx.save(model, f"{folder}/m.onnx", save_as_external_data=True, location="m.data")
+        models.append(ir.load(f"{folder}/m.onnx"))
+    graph, tensor = models[0].graph, models[1].graph.initializers["w"].const_value
+    graph.register_initializer(other := ir.val("v", tensor.dtype, tensor.shape, const_value=tensor))
+    graph[1].replace_input_with(1, other)
+    onnxpad.fix(models[0], "out.onnx", verify=False)
+    assert set(run(onnx.load("out.onnx"), x=np.zeros(1024))) == {11}

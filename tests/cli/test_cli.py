@@ -133,3 +133,11 @@ def test_help_and_version_do_not_import_onnx(arguments):
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "onnxpad" in result.stdout
     assert "click" in imported and not {"onnx", "numpy"} & imported
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_full_standard_output_is_one_message():
+    with open("/dev/full", "w") as full:
+        line = [sys.executable, "-m", "onnxpad", "targets"]
+        ended = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (ended.returncode, ended.stderr.count("\n")) == (2, 1)

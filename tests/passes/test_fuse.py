@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from graphs import fix, ops, parse, the_pad
+from graphs import feeds_for, fix, ops, parse, the_pad
+
+from onnxpad._trials.compare import distance
 
 
 def padded(node, p="0,0,1,1,0,0,1,1", fill="0", dtype="float", to="float", extra="", opset=19):
@@ -117,3 +119,21 @@ def test_a_pad_of_nothing_goes_and_the_names_stay():
     fixed = fix(twice("0,0,0,0", "0,0,0,0")).model
     [node] = fixed.graph.node
     assert (node.op_type, node.input, node.output) == ("Identity", ["x"], ["y"])
+
+
+@pytest.mark.parametrize("short", [0, 1])
+def test_amounts_that_equal_same_at_every_size_become_auto_pad(run, short):
+    """ceil(n / 2) is worked out in floats, as timm does. The look-alike differs from 1,000 on."""
+    model = parse(f"""(float[1,1,n] x) => (float[?,?,?] y)
+        <float half = {{0.5}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[2] z = {{0,0}},
+         int64[1] far = {{{1000 if short else 2**40}}}, float[1,1,3] w = {{1,2,3}}> {{
+        n = Shape <start = 2> (x) f = Cast <to = 1> (n) h = Mul (f, half) c = Ceil (h)
+        k = Cast <to = 7> (c) a = Mul (k, two) b = Add (a, one) total = Sub (b, n)
+        left = Div (total, two) rest = Sub (total, left) more = Div (n, far)
+        right = Add (rest, more) p = Concat <axis = 0> (z, left, z, right)
+        t = Pad (x, p) y = Conv <strides = [2]> (t, w)
+    }}""")
+    result = fix(model).model
+    assert (ops(result) == ["Conv"]) != short
+    for feeds in (feeds_for(model, length) for length in (7, 8, 2001)):
+        assert distance(run(result, **feeds), run(model, **feeds)) < 1e-6

@@ -14,7 +14,7 @@ from onnxpad._trials.compare import identical
 from onnxpad._trials.inputs import dynamic_axes
 from onnxpad._trials.reference import Evaluator
 
-CASES = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/cases/*.onnxtxt"))}
+CASES = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/models/cases/*.onnxtxt"))}
 ARITHMETIC = {"Conv", "ConvInteger", "MaxPool", "AveragePool"}
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from graphs import REFLECT, WRAP, command, feeds_for, fix, parse, troubles
 import onnxpad
 from onnxpad._runtime import profile
 from onnxpad._runtime.job import Job
-from onnxpad._trials.compare import identical
+from onnxpad._trials.compare import distance, identical
 
 ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
@@ -205,3 +206,13 @@ def test_one_file_is_right_on_five_runtimes(run):
     assert troubles(result.report) == []
     for target in targets:
         np.testing.assert_allclose(run(result.model, target), run(model), 1e-4, 1e-4)
+
+
+def test_threads_that_share_options_each_get_their_own_model():
+    ort = runtimes.module("onnxruntime")
+    models = [conv_net(BLOCKED[mode]) for mode in ("wrap", "edge", "reflect", "fill")]
+    feeds, options = feeds_for(models[0]), ort.SessionOptions()
+    wanted = [ort.InferenceSession(m.SerializeToString()).run(None, feeds) for m in models]
+    with ThreadPoolExecutor(4) as pool:
+        got = pool.map(lambda m: onnxpad.session(m, options=options).run(None, feeds), models * 5)
+    assert distance(list(got), wanted * 5) == 0

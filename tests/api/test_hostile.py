@@ -152,7 +152,7 @@ def outcome(seed, originals):
 
 def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch, caplog):
     monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)  # for speed
-    paths = sorted([*ROOT.glob("tests/cases/*.onnxtxt"), *ROOT.glob("passes/*/*.onnxtxt")])
+    paths = sorted([*ROOT.glob("tests/models/cases/*.onnxtxt"), *ROOT.glob("passes/*/*.onnxtxt")])
     originals = [parse(path.read_text()) for path in paths]
     assert {outcome(seed, originals) for seed in range(500 * SWEEP)} == {"result", "refused"}
     assert caplog.messages == []  # a library's log would carry raw names to the terminal

@@ -9,7 +9,7 @@ import pytest
 
 from onnxpad._runtime.worker import NotInstalled, Worker
 
-FOLDER = Path(os.environ.get("ONNXPAD_TEST_RUNTIMES", Path(__file__).parents[1] / ".runtimes"))
+FOLDER = Path(os.environ.get("ONNXPAD_TEST_RUNTIMES", Path(__file__).parents[2] / ".runtimes"))
 
 ORT_CPU = ["ort-cpu", "ort-cpu@1.30", "ort-cpu@1.24", "ort-cpu@1.20"]
 MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "ort-web@1.22", "openvino", "tract"]
