@@ -32,7 +32,7 @@ class Ratio:
 
 
 def ratio(value: Any) -> Ratio:
-    """Of a float, or of an integer that follows from sizes."""
+    """Convert a float, or an integer that follows from sizes, to an exact ratio."""
     if isinstance(value, Ratio):
         return value
     if from_data(value):

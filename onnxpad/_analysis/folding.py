@@ -281,7 +281,7 @@ def _each(function: Callable[..., Any], *operands: Any) -> Array:
 
 
 def _logic(algebra: Algebra, op: str, *operands: Any) -> Integer:
-    """Of sizes alone: an amount that depends on data is better left whole."""
+    """Evaluate a comparison or a Where on sizes. One that depends on data is not folded."""
     if any(isinstance(n, floats.Ratio | float) or from_data(n) for n in operands):
         raise Unfoldable
     do, (a, b, c) = (

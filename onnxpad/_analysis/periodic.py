@@ -6,7 +6,8 @@ Sums, divisions by constants, minima and maxima all end up repeating, so a few v
     (n + 1) // 2   0 1 1 2 2 3 ...   values (0, 1), period 2, step 1
     -n % 4         0 3 2 1 0 3 ...   values (0, 3, 2, 1), period 4, step 0
 
-Each function has one shortest `Course`, so two computations agree everywhere if these are equal.
+Each function has one shortest `QuasiAffine`. If two of these are equal, the computations that they
+came from agree at every length.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _LARGEST = 1 << 40
 
 
 @dataclass(frozen=True)
-class Course:
+class QuasiAffine:
     """The first values. The last `period` of them repeat, `step` higher each time."""
 
     values: tuple[int, ...]
@@ -41,8 +42,10 @@ class Course:
         return np.asarray(np.array(self.values)[i - turns * self.period] + turns * self.step)
 
 
-def combine(op: str, apply: Callable[[Array, Array], Array], a: Course, b: Course) -> Course | None:
-    """None if the result never repeats, or takes too long to."""
+def combine(
+    op: str, apply: Callable[[Array, Array], Array], a: QuasiAffine, b: QuasiAffine
+) -> QuasiAffine | None:
+    """Apply `op` to two functions. Returns None if the result has no period, or a very long one."""
     if max(map(abs, (*a.values, *b.values, a.step, b.step))) > _LARGEST >> 10:
         return None
     start, period = max(a.start, b.start), math.lcm(a.period, b.period)
@@ -73,11 +76,11 @@ def _turns_to_settle(values: Array, rise: int) -> int:
     return -min(int((values * np.sign(rise)).min()), 0) // abs(rise) + 1 if rise else 0
 
 
-def _shortest(values: Array, start: int, period: int) -> Course:
+def _shortest(values: Array, start: int, period: int) -> QuasiAffine:
     for shorter in (p for p in range(1, period + 1) if period % p == 0):
         rises = values[shorter:] - values[:-shorter]
         if (rises[start:] == rises[-1]).all():
             break
     odd = np.flatnonzero(rises != rises[-1])
     start = int(odd[-1]) + 1 if odd.size else 0
-    return Course(tuple(values[: start + shorter].tolist()), shorter, int(rises[-1]))
+    return QuasiAffine(tuple(values[: start + shorter].tolist()), shorter, int(rises[-1]))

@@ -24,7 +24,7 @@ from onnxpad._analysis.symbols import Algebra, Integer, Symbol, bounds
 from onnxpad._meaning import window
 from onnxpad._meaning.pad import LONGEST
 
-Dims = Sequence[Integer | None]
+PartialDims = Sequence[Integer | None]
 _NOTHING = Fact()
 
 SAME_AS_INPUT = frozenset(
@@ -70,7 +70,7 @@ class Node:
 
 def of(node: Node, inferred: Sequence[Integer] | None) -> tuple[Integer, ...] | None:
     """`inferred` is what onnx says, which stands wherever there is no better rule."""
-    dims: Dims | None = inferred
+    dims: PartialDims | None = inferred
     if inferred is not None and node.op in (*_DOUBTFUL, *window.OPERATORS, "Resize", "Range"):
         dims = [None] * len(inferred)
     if node.op == "Slice" and inferred is not None:
@@ -93,32 +93,32 @@ def checked(size: Integer | None) -> Integer:
 def read_window(node: Node) -> window.Window:
     """Raises Undefined."""
     x, weight = node[0], node[3 if node.op == "QLinearConv" else 1]
-    least = [max(bounds(size)[0], 0) for size in (x.dims or ())[2:]]
+    min_length = [max(bounds(size)[0], 0) for size in (x.dims or ())[2:]]
     dtype = None if x.dtype is None else x.dtype.numpy()
-    return window.read(node.op, node.given, dtype, x.shape, weight.shape, least)
+    return window.read(node.op, node.given, dtype, x.shape, weight.shape, min_length)
 
 
-def _window(node: Node) -> Dims:
-    found, do = read_window(node), node.algebra.apply
-    batch, channels, *lengths = node[0].dims or [symbols.length() for _ in found.shape]
+def _window(node: Node) -> PartialDims:
+    operator, do = read_window(node), node.algebra.apply
+    batch, channels, *lengths = node[0].dims or [symbols.length() for _ in operator.shape]
     if node.op in window.POOLS:
         out: Integer | None = channels
-    elif found.weight is None:
+    elif operator.weight is None:
         out = None
     elif node.op == "ConvTranspose":
-        out = found.weight[1] and found.weight[1] * node.given.get("group", 1)
+        out = operator.weight[1] and operator.weight[1] * node.given.get("group", 1)
     else:
-        out = found.weight[0]
+        out = operator.weight[0]
     sizes = [
-        do("Add", do("Mul", n, span.stride), span.growth)
+        do("Add", do("Mul", n, span.stride), span.offset)
         if span.transposed
-        else node.algebra.floor_div(do("Add", n, span.growth), span.stride)
-        for span, n in zip(found.spans, lengths, strict=True)
+        else node.algebra.floor_div(do("Add", n, span.offset), span.stride)
+        for span, n in zip(operator.spans, lengths, strict=True)
     ]
     return [batch, out, *sizes]
 
 
-def _broadcast(node: Node, shapes: Sequence[Sequence[Integer]] = ()) -> Dims:
+def _broadcast(node: Node, shapes: Sequence[Sequence[Integer]] = ()) -> PartialDims:
     def one(sizes: Sequence[Integer]) -> Integer:
         # A symbol may turn out to be 1, and then gives way to the others.
         fixed = [n for n in sizes if isinstance(n, int) and n != 1]
@@ -131,14 +131,14 @@ def _broadcast(node: Node, shapes: Sequence[Sequence[Integer]] = ()) -> Dims:
     return [*map(one, columns)][::-1]
 
 
-def _concat(node: Node) -> Dims:
+def _concat(node: Node) -> PartialDims:
     columns = list(zip(*map(node.dims, range(len(node.inputs))), strict=True))
     dims = [next((n for n in column if isinstance(n, int)), column[0]) for column in columns]
     dims[node.given["axis"]] = node.total("Add", columns[node.given["axis"]], 0)
     return dims
 
 
-def _slice(node: Node) -> Dims:
+def _slice(node: Node) -> PartialDims:
     dims: list[Integer | None] = [*node.dims()]
     if any(fact.dtype and fact.content is None for fact in node.inputs[1:]):
         raise Unfoldable
@@ -170,7 +170,7 @@ def _sliced(
     return do("Div", do("Add", span, abs(step) - 1), abs(step))
 
 
-def _reshape(node: Node) -> Dims:
+def _reshape(node: Node) -> PartialDims:
     old, copies = node[0].dims, not node.given.get("allowzero")
     # A size that is zero only at run time copies too, but the tensor is then empty either way.
     asked = [
@@ -195,7 +195,7 @@ def _quotient(node: Node, top: Sequence[Integer], bottom: Sequence[Integer]) -> 
     return node.algebra.apply("Div", node.total("Mul", left, 1), divisor) if divisor else None
 
 
-def _resize(node: Node) -> Dims:
+def _resize(node: Node) -> PartialDims:
     dims: list[Integer | None] = [*node.dims()]
     axes = node.given.get("axes", range(len(dims)))
     if node[3].dtype and node[3].shape != (0,):
@@ -221,7 +221,7 @@ def _scaled(node: Node, size: Integer, scale: float) -> Integer | None:
         return None
 
 
-def _range(node: Node) -> Dims:
+def _range(node: Node) -> PartialDims:
     [start], [limit], [step] = map(node.vector, range(3))
     if node[0].dtype not in folding.INDEX_BITS or not isinstance(step, int) or step < 1:
         raise Unfoldable
@@ -229,19 +229,19 @@ def _range(node: Node) -> Dims:
     return [do("Div", do("Add", do("Max", do("Sub", limit, start), 0), step - 1), step)]
 
 
-def _blocks(node: Node) -> Dims:
+def _blocks(node: Node) -> PartialDims:
     batch, channels, *lengths = node.dims()
     side, do = node.given["blocksize"], node.algebra.apply
     on_channels, on_lengths = ("Div", "Mul") if node.op == "DepthToSpace" else ("Mul", "Div")
     return [batch, do(on_channels, channels, side**2), *(do(on_lengths, n, side) for n in lengths)]
 
 
-def _tile(node: Node) -> Dims:
+def _tile(node: Node) -> PartialDims:
     pairs = zip(node.dims(), node.vector(1), strict=True)
     return [node.algebra.apply("Mul", size, copies) for size, copies in pairs]
 
 
-def _compress(node: Node) -> Dims:
+def _compress(node: Node) -> PartialDims:
     dims: list[Integer | None] = [*node.dims()]
     size = dims[node.given["axis"]]
     dims[node.given["axis"]] = sum(node.vector(1)[:size]) if isinstance(size, int) else None
@@ -254,7 +254,7 @@ def keeps_type(op: str, inputs: Sequence[Fact]) -> ir.DataType | None:
     return inputs[0].dtype if is_plain and inputs and inputs[0].dims is not None else None
 
 
-_RULES: dict[str, Callable[[Node], Dims]] = {
+_RULES: dict[str, Callable[[Node], PartialDims]] = {
     **dict.fromkeys(window.OPERATORS, _window),
     **dict.fromkeys(BROADCASTING, _broadcast),
     "Expand": lambda node: _broadcast(node, [node.dims(), node.vector(1)]),

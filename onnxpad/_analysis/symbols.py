@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxpad._analysis.periodic import Course, combine
+from onnxpad._analysis.periodic import QuasiAffine, combine
 from onnxpad._meaning.pad import LONGEST
 
 
@@ -19,7 +19,8 @@ from onnxpad._meaning.pad import LONGEST
 class Symbol:
     """`op` is "length" for an axis, "unknown" for any other leaf, or a key of ARITHMETIC.
 
-    An axis of the model's inputs has a `name`. `course` follows the length `axis`, from its least.
+    An axis of the model's inputs has a `name`. If one length alone decides the symbol, that length
+    is `axis`, and `function` gives the symbol's value from the axis's minimum upwards.
     """
 
     op: str
@@ -29,7 +30,7 @@ class Symbol:
     operands: tuple[Integer, ...] = ()
     name: str | None = None
     axis: Symbol | None = None
-    course: Course | None = None
+    function: QuasiAffine | None = None
 
     def __repr__(self) -> str:
         return f"Symbol({self.name or self.op}, {self.low}, {self.high})"
@@ -73,15 +74,15 @@ def from_data(value: Integer) -> bool:
 
 def in_order(values: Iterable[Integer]) -> list[Symbol]:
     """The symbols among `values` and all that they are computed from, operands first."""
-    found: dict[Symbol, None] = {}
+    ordered: dict[Symbol, None] = {}
     pending = [value for value in values if isinstance(value, Symbol)][::-1]
     while pending:
-        missing = [s for s in pending[-1].operands if isinstance(s, Symbol) and s not in found]
+        missing = [s for s in pending[-1].operands if isinstance(s, Symbol) and s not in ordered]
         if missing:
             pending += missing[::-1]
         else:
-            found[pending.pop()] = None
-    return list(found)
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
 def leaves(values: Iterable[Integer]) -> list[Symbol]:
@@ -105,30 +106,30 @@ def evaluate(
     return [known.get(value, value) for value in values]
 
 
-def course_of(value: Integer) -> tuple[Symbol | None, Course | None]:
+def quasi_affine_of(value: Integer) -> tuple[Symbol | None, QuasiAffine | None]:
     """The one axis that decides the value, if there is any, and how."""
     if isinstance(value, int):
-        return None, Course((value,))
+        return None, QuasiAffine((value,))
     if value.op == "length":
-        return value, Course((value.low,), 1, 1)
-    return value.axis, value.course
+        return value, QuasiAffine((value.low,), 1, 1)
+    return value.axis, value.function
 
 
 def difference(a: Integer, b: Integer) -> int | None:
     """a - b, if one axis decides both and they are the same distance apart at every length."""
-    (axis, first), (other, second) = course_of(a), course_of(b)
+    (axis, first), (other, second) = quasi_affine_of(a), quasi_affine_of(b)
     if axis is None or axis is not other or first is None or second is None:
         return None
     gap = combine("Sub", operator.sub, first, second)
-    return gap.values[0] if gap and gap == Course(gap.values[:1]) else None
+    return gap.values[0] if gap and gap == QuasiAffine(gap.values[:1]) else None
 
 
 def agree(a: Integer, b: Integer, *, where_positive: Integer) -> bool:
-    """Whether they are equal at every length at which the third, a size, is above zero."""
-    courses = [course_of(value) for value in (a, b, where_positive)]
-    if a == b or len({axis for axis, _ in courses} - {None}) > 1:
+    """Whether `a` equals `b` at every length at which the size `where_positive` is above zero."""
+    functions = [quasi_affine_of(value) for value in (a, b, where_positive)]
+    if a == b or len({axis for axis, _ in functions} - {None}) > 1:
         return a == b
-    (_, first), (_, second), (_, size) = courses
+    (_, first), (_, second), (_, size) = functions
     gap = first and second and combine("Sub", operator.sub, first, second)
     if not gap or not size or gap.step or any(gap.values[gap.start :]):
         return False
@@ -170,18 +171,18 @@ class Algebra:
             return unknown(bits, from_data=from_data(a) or from_data(b))
         if isinstance(a, int) and isinstance(b, int):
             return int(ARITHMETIC[op](a, b))
-        (axis_a, course_a), (axis_b, course_b) = course_of(a), course_of(b)
-        axis, course = axis_a or axis_b, None
-        if axis and course_a and course_b and axis_b in (None, axis):
-            course = combine(op, ARITHMETIC[op], course_a, course_b)
-        if axis is None or course is None:
+        (axis_a, function_a), (axis_b, function_b) = quasi_affine_of(a), quasi_affine_of(b)
+        axis, function = axis_a or axis_b, None
+        if axis and function_a and function_b and axis_b in (None, axis):
+            function = combine(op, ARITHMETIC[op], function_a, function_b)
+        if axis is None or function is None:
             symbol = Symbol(op, *span, from_data(a) or from_data(b), (a, b))
             return span[0] if span[0] == span[1] else symbol
-        if course == course_of(axis)[1]:
+        if function == quasi_affine_of(axis)[1]:
             return axis
-        low, high = _extremes(course, axis.high - axis.low)
-        symbol = Symbol(op, low, high, False, (a, b), None, axis, course)
-        return low if low == high else self._interned.setdefault((axis, course), symbol)
+        low, high = _extremes(function, axis.high - axis.low)
+        symbol = Symbol(op, low, high, False, (a, b), None, axis, function)
+        return low if low == high else self._interned.setdefault((axis, function), symbol)
 
 
 def _fits(span: tuple[int, int], bits: int, *, is_size: bool) -> bool:
@@ -190,12 +191,12 @@ def _fits(span: tuple[int, int], bits: int, *, is_size: bool) -> bool:
     return -most <= span[0] and span[1] < most
 
 
-def _extremes(course: Course, last: int) -> tuple[int, int]:
-    """Over the positions from 0 to `last`."""
-    values = list(course.values[: last + 1])
-    for i in range(max(last + 1 - course.period, len(values)), last + 1):
-        turns, place = divmod(i - course.start, course.period)
-        values.append(course.values[course.start + place] + turns * course.step)
+def _extremes(function: QuasiAffine, last: int) -> tuple[int, int]:
+    """The minimum and maximum of the function over the positions from 0 to `last`."""
+    values = list(function.values[: last + 1])
+    for i in range(max(last + 1 - function.period, len(values)), last + 1):
+        turns, place = divmod(i - function.start, function.period)
+        values.append(function.values[function.start + place] + turns * function.step)
     return min(values), max(values)
 
 

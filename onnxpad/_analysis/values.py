@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import calls, folding, grids, sizes, symbols
+from onnxpad._analysis import calls, folding, quantisation, sizes, symbols
 from onnxpad._analysis.inference import Fact, Inference, dims_of
+from onnxpad._analysis.quantisation import Quantisation
 from onnxpad._files.convert import function_of_graphs, quiet, subgraphs
 from onnxpad._files.weights import Weights
 from onnxpad._meaning.op import CUSTOM_DOMAIN
@@ -71,13 +72,13 @@ class Facts:
         return all(shape is not None and None not in shape for shape in shapes)
 
     def inputs(self, node: ir.Node) -> list[ir.Value | None]:
-        """With None for each input that is left out, here or by a function's caller."""
-        found = [None if self[value].absent else value for value in node.inputs]
-        while found and found[-1] is None:
-            found.pop()
-        return found
+        """The node's inputs, with None for each that the node or its function's caller omits."""
+        present = [None if self[value].absent else value for value in node.inputs]
+        while present and present[-1] is None:
+            present.pop()
+        return present
 
-    def seen_by_rules(self, node: ir.Node) -> sizes.Node:
+    def as_rule_input(self, node: ir.Node) -> sizes.Node:
         inputs = [self[value] for value in node.inputs]
         return sizes.Node(node.op_type, inputs, self.attributes(node), self.algebra)
 
@@ -89,8 +90,8 @@ class Facts:
 
     def attributes(self, node: ir.Node) -> dict[str, Any]:
         """The node's attributes. One that differs between the calls of its function is None."""
-        found = self._attributes.get(node, node.attributes)
-        return {name: attribute.value for name, attribute in found.items()}
+        bound = self._attributes.get(node, node.attributes)
+        return {name: attribute.value for name, attribute in bound.items()}
 
     def stored(self, value: ir.Value | None, most_elements: int) -> Array | None:
         """The value if it is constant, reading it from the weights if it is not too large."""
@@ -102,17 +103,17 @@ class Facts:
     def is_constant(self, value: ir.Value) -> bool:
         return value in self._tensors or self[value].constant is not None
 
-    def grid(self, node: ir.Node | None) -> grids.Grid | None:
-        """That of a QuantizeLinear or a DequantizeLinear."""
-        if node is None or node.op_type not in grids.OPS or node.domain:
+    def quantisation(self, node: ir.Node | None) -> Quantisation | None:
+        """The scale and zero point of a QuantizeLinear or DequantizeLinear node."""
+        if node is None or node.op_type not in quantisation.OPS or node.domain:
             return None
         is_usual = self.attributes(node).keys() <= {"axis", "saturate"}
-        return grids.read([self[value] for value in node.inputs]) if is_usual else None
+        return quantisation.read([self[value] for value in node.inputs]) if is_usual else None
 
-    def grid_of(self, value: ir.Value) -> grids.Grid | None:
-        """The one that a value lies on, having just been dequantised."""
+    def quantisation_of(self, value: ir.Value) -> Quantisation | None:
+        """The scale and zero point of a value that comes straight from a DequantizeLinear."""
         node = value.producer()
-        return self.grid(node) if node and node.op_type == grids.DEQUANTISE else None
+        return self.quantisation(node) if node and node.op_type == quantisation.DEQUANTISE else None
 
     def callee(self, node: ir.Node) -> ir.Function | None:
         return self.model.functions.get(node.op_identifier()) if self.model.functions else None
@@ -221,7 +222,11 @@ class Facts:
             if all(isinstance(end, int | None) for end in ends):
                 dims = inputs[0].dims[slice(*ends)]
                 return Fact(ir.DataType.INT64, (len(dims),), np.array(dims, object))
-        if op in grids.OPS and self.grid(node) and (one := grids.fold(op, inputs)) is not None:
+        if (
+            op in quantisation.OPS
+            and self.quantisation(node)
+            and (one := quantisation.fold(op, inputs)) is not None
+        ):
             return Fact(ir.DataType.from_numpy(one.dtype), one.shape, one)
         needed = self.inputs(node)[:1] if op == "CastLike" else self.inputs(node)
         if op in folding.FOLDABLE and all(v is None or self[v].content is not None for v in needed):
@@ -245,8 +250,8 @@ class Facts:
         for i, axis in enumerate(axes):
             size: symbols.Integer | None = None
             if amounts and len(amounts) == 2 * len(axes):
-                growth = self.algebra.apply("Add", amounts[i], amounts[i + len(axes)])
-                size = self.algebra.apply("Add", dims[axis], growth)
+                added = self.algebra.apply("Add", amounts[i], amounts[i + len(axes)])
+                size = self.algebra.apply("Add", dims[axis], added)
             padded[axis] = sizes.checked(size)
         return Fact(dtype, tuple(padded))
 
@@ -339,7 +344,7 @@ def _input(value: ir.Value, ranges: symbols.Ranges) -> Fact:
 
 
 def _declared(value: ir.Value) -> Fact:
-    """Its type and rank, but not its sizes."""
+    """The type and rank that the value declares. Its declared sizes are not trusted."""
     dtype = value.type.dtype or None if isinstance(value.type, ir.TensorType) else None
     if value.shape is None or (dtype is None and value.type is not None):
         return Fact(dtype)

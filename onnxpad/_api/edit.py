@@ -12,7 +12,7 @@ from onnxpad import _progress
 from onnxpad._analysis.values import axis_name
 from onnxpad._api import blocked as blocking
 from onnxpad._api.fix import Output, failure, fixed, verifying
-from onnxpad._api.request import Dims, Request, Targets, inputs_for, request
+from onnxpad._api.request import DimRanges, Request, Targets, inputs_for, request
 from onnxpad._api.result import Result
 from onnxpad._edit import editor
 from onnxpad._edit.names import site_label
@@ -64,7 +64,7 @@ def edit(
     custom_op: bool = False,
     verify: bool = True,
     inputs: Mapping[str, Any] | None = None,
-    dims: Dims | None = None,
+    dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     blocked: bool = False,
 ) -> Result:

@@ -7,7 +7,7 @@ import warnings
 from typing import IO, Any
 
 from onnxpad import _progress
-from onnxpad._api.request import Dims, Targets, request
+from onnxpad._api.request import DimRanges, Targets, request
 from onnxpad._api.result import Result
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime.runner import RunnerLike
@@ -26,7 +26,7 @@ def export(
     any_size: bool = False,
     custom_op: bool = False,
     verify: bool = True,
-    dims: Dims | None = None,
+    dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     **torch_options: Any,
 ) -> Result:

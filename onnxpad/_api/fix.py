@@ -14,7 +14,14 @@ import onnx
 
 from onnxpad import _progress
 from onnxpad._api import blocked as blocking
-from onnxpad._api.request import Dims, Request, Targets, for_static_targets, inputs_for, request
+from onnxpad._api.request import (
+    DimRanges,
+    Request,
+    Targets,
+    for_static_targets,
+    inputs_for,
+    request,
+)
 from onnxpad._api.result import Result, as_given
 from onnxpad._files import protos
 from onnxpad._files.convert import quiet
@@ -39,7 +46,7 @@ def check(
     model: ModelLike,
     *,
     target: Targets | None = None,
-    dims: Dims | None = None,
+    dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     verify: bool = True,
 ) -> Report:
@@ -63,7 +70,7 @@ def fix(
     custom_op: bool = False,
     verify: bool = True,
     inputs: Mapping[str, Any] | None = None,
-    dims: Dims | None = None,
+    dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     blocked: bool = False,
 ) -> Result:

@@ -24,7 +24,7 @@ from onnxpad._targets import DEFAULT, RUNNER, RUNTIMES, Target
 from onnxpad._trials.inputs import Inputs, dynamic_axes
 
 Targets = str | Iterable[str]
-Dims = Mapping[str, tuple[int | None, int | None]]
+DimRanges = Mapping[str, tuple[int | None, int | None]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def request(
     custom_op: bool = False,
     verify: bool = True,
     inputs: Mapping[str, Any] | None = None,
-    dims: Dims | None = None,
+    dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     blocked: bool = False,
 ) -> Request:
@@ -77,7 +77,7 @@ def parse_opset(opset: str | int) -> str | int:
     )
 
 
-def _ranges(dims: Dims | None) -> dict[str, tuple[int, int]]:
+def _ranges(dims: DimRanges | None) -> dict[str, tuple[int, int]]:
     if dims is not None and not isinstance(dims, Mapping):
         raise OnnxPadError("dims must map the names of axes to pairs (least, greatest).")
     found = {}

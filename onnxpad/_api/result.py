@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxpad._files import protos
 from onnxpad._files.convert import quiet
 from onnxpad._files.load import ModelLike, Source, external_tensors
-from onnxpad._files.weights import Span
+from onnxpad._files.weights import ByteRange
 from onnxpad._report import Report
 
 
@@ -40,14 +40,17 @@ class Result:
 
 @quiet()
 def as_given(
-    given: ModelLike, skeleton: onnx.ModelProto, source: Source, moved: Mapping[int, Span] | None
+    given: ModelLike,
+    skeleton: onnx.ModelProto,
+    source: Source,
+    moved: Mapping[int, ByteRange] | None,
 ) -> onnx.ModelProto | ir.Model:
     """The whole model, as the kind of object that the caller gave."""
     if isinstance(given, onnx.ModelProto):
         return source.weights.restore(skeleton)
     # onnx-ir follows no link out of a model's folder, so each file is named where it really lies.
     data = {id(d): (moved or {}).get(id(d), d) for _, d in source.weights.stubs(skeleton)}
-    spans = {key: span for key, span in data.items() if isinstance(span, Span)}
+    spans = {key: span for key, span in data.items() if isinstance(span, ByteRange)}
     root = os.path.commonpath([span.path.parent for span in spans.values()] or [Path()])
     places = {
         key: replace(span, location=span.path.relative_to(root).as_posix())

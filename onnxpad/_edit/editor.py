@@ -12,15 +12,15 @@ import onnx_ir as ir
 
 from onnxpad._edit.names import MARK, origin, site_label
 from onnxpad._edit.patch import (
+    Adapter,
     Change,
     Declaration,
-    Detour,
+    Fragment,
     Name,
     Operand,
     Opset,
     OwnFunction,
     Patch,
-    Piece,
 )
 from onnxpad._files.convert import all_graphs, function_of_graphs, name_of, subgraphs
 from onnxpad._meaning.pad import Array
@@ -75,13 +75,13 @@ class _Editor:
             case Patch():
                 for node, operand in change.replacements.items():
                     self._move_up(change.needs_first, node)
-                    if isinstance(operand, Piece):
+                    if isinstance(operand, Fragment):
                         self._replace(node, self._splice(operand, node))
                     else:
                         self._bypass(node, self._current(operand))
-            case Detour(value, piece, is_output):
+            case Adapter(value, fragment, is_output):
                 node = self._after_output(value) if is_output else self._after_input(value)
-                self._replace(node, self._splice(piece, node))
+                self._replace(node, self._splice(fragment, node))
             case OwnFunction(function, calls):
                 self._call_a_copy(function, calls)
             case Declaration(value, dtype, shape):
@@ -126,24 +126,30 @@ class _Editor:
                 self._moved.add(node)
                 _graph_of(before).insert_before(before, node)
 
-    def _splice(self, piece: Piece, old: ir.Node) -> list[ir.Value]:
+    def _splice(self, fragment: Fragment, old: ir.Node) -> list[ir.Value]:
         """Copy the piece in before `old`, and return its outputs."""
-        copies = {v: self._operand(piece.inputs[str(v.name)], old) for v in piece.graph.inputs}
-        for value in piece.graph.initializers.values():
+        copies = {
+            v: self._operand(fragment.inputs[str(v.name)], old) for v in fragment.graph.inputs
+        }
+        for value in fragment.graph.initializers.values():
             assert value.const_value is not None
             array = value.const_value.numpy()
             is_text = value.dtype == ir.DataType.STRING
             copies[value] = self._constant(array.astype(object) if is_text else array, old)
-        for node in piece.graph:
+        for node in fragment.graph:
             operands = [value and copies[value] for value in node.inputs]
-            if piece.mark == MARK or node is piece.heir or node.outputs[0].is_graph_output():
-                made = self._add(node, operands, piece, old)
+            if (
+                fragment.mark == MARK
+                or node is fragment.main_node
+                or node.outputs[0].is_graph_output()
+            ):
+                made = self._add(node, operands, fragment, old)
             else:  # sites that work out the same number share its nodes
                 key = (old.graph, node.op_type, *operands, repr(node.attributes))
-                made = self._shared.get(key) or self._add(node, operands, piece, old)
+                made = self._shared.get(key) or self._add(node, operands, fragment, old)
                 self._shared[key] = made
             copies.update(zip(node.outputs, made, strict=True))
-        return [copies[value] for value in piece.graph.outputs]
+        return [copies[value] for value in fragment.graph.outputs]
 
     def _operand(self, operand: Operand, old: ir.Node) -> ir.Value:
         if isinstance(operand, ir.Value):
@@ -153,24 +159,28 @@ class _Editor:
         return self._shared[key][0]
 
     def _add(
-        self, like: ir.Node, operands: list[ir.Value | None], piece: Piece, old: ir.Node
+        self, like: ir.Node, operands: list[ir.Value | None], fragment: Fragment, old: ir.Node
     ) -> Sequence[ir.Value]:
-        name = self._fresh(f"{site_label(piece.named_after or old)}{piece.mark}{like.op_type}")
+        name = self._fresh(
+            f"{site_label(fragment.named_after or old)}{fragment.mark}{like.op_type}"
+        )
         attributes, count = like.attributes.values(), len(like.outputs)
         node = ir.Node(
             like.domain, like.op_type, operands, attributes, num_outputs=count, name=name
         )
         for value in node.outputs:
             value.name = self._fresh(f"{name}_output")
-        if like is piece.heir:
+        if like is fragment.main_node:
             node.name = old.name
-        if like is piece.heir or (not piece.heir and like.outputs[0].is_graph_output()):
+        if like is fragment.main_node or (
+            not fragment.main_node and like.outputs[0].is_graph_output()
+        ):
             node.doc_string = old.doc_string
             node.metadata_props.update(old.metadata_props)
         node.meta["origin"] = origin(old)
         _graph_of(old).insert_before(old, node)
         version = self._model.opset_imports.setdefault(
-            like.domain, piece.graph.opset_imports[like.domain]
+            like.domain, fragment.graph.opset_imports[like.domain]
         )
         if function := self._functions.get(_graph_of(old)):
             function.opset_imports[like.domain] = version
@@ -285,15 +295,15 @@ class _Editor:
 
 def distinct_names(model: ir.Model) -> list[Name]:
     """onnxruntime refuses a graph in which two nodes have one name."""
-    found: list[Name] = []
+    renames: list[Name] = []
     for graph in all_graphs(model):
         first: dict[str, ir.Node] = {}
-        found += (
+        renames += (
             Name(n, name)
             for n in graph
             if (name := name_of(n)) and first.setdefault(name, n) is not n
         )
-    return found
+    return renames
 
 
 def _graph_of(node: ir.Node) -> ir.Graph:

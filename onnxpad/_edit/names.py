@@ -26,5 +26,5 @@ def site_label(node: ir.Node) -> str:
 
 def origin(node: ir.Node) -> ir.Node:
     """The node of the model as it was loaded that this one stands for, or else itself."""
-    found: ir.Node = node.meta.get("origin", node)
-    return found
+    original: ir.Node = node.meta.get("origin", node)
+    return original

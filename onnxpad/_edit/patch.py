@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxpad._edit.names import MARK
 from onnxpad._meaning.op import Op
 
-Outcome = Literal[
+Action = Literal[
     "kept",
     "left",
     "simplified",
@@ -29,8 +29,8 @@ Outcome = Literal[
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
-    """A small graph, and what each of its inputs reads. `heir` takes the old node's name.
+class Fragment:
+    """A small graph, and what each of its inputs reads. `main_node` takes the old node's name.
 
     The other nodes get `mark` in their names. Any but MARK says that they move no data.
     Their names begin with that of the old node, or of `named_after`.
@@ -38,12 +38,12 @@ class Piece:
 
     graph: ir.Graph
     inputs: Mapping[str, Operand]
-    heir: ir.Node | None = None
+    main_node: ir.Node | None = None
     mark: str = MARK
     named_after: ir.Node | None = None
 
 
-Operand = ir.Value | Piece
+Operand = ir.Value | Fragment
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +52,16 @@ class Patch:
 
     What only those nodes used goes too, such as the sites that end in `absorbs`. `ops` is what
     the limits are held against. `needs_first` are later nodes that it reads, and that must move up.
-    It holds while each dynamic axis of the site is at least `least_length` long.
+    It holds while each dynamic axis of the site is at least `min_length` long.
     """
 
-    outcome: Outcome
+    action: Action
     why: str
     ops: tuple[Op, ...]
     replacements: Mapping[ir.Node, Operand] = field(default_factory=dict)
     absorbs: tuple[ir.Node, ...] = ()
     needs_first: tuple[ir.Node, ...] = ()
-    least_length: int | None = None
+    min_length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Detour:
-    """Sends an input of the model through `piece` first, or an output through it last."""
+class Adapter:
+    """Sends an input of the model through `fragment` first, or an output through it last."""
 
     value: ir.Value
-    piece: Piece
+    fragment: Fragment
     is_output: bool
 
 
-Change = Patch | Detour | OwnFunction | Declaration | Opset | Name
+Change = Patch | Adapter | OwnFunction | Declaration | Opset | Name

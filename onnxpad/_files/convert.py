@@ -79,10 +79,10 @@ def to_plain_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
-    found = roots(model)
-    for graph in found:
-        found += (inner for node in graph if node.attributes for inner in subgraphs(node))
-    return found
+    graphs = roots(model)
+    for graph in graphs:
+        graphs += (inner for node in graph if node.attributes for inner in subgraphs(node))
+    return graphs
 
 
 def function_of_graphs(model: ir.Model) -> dict[ir.Graph, ir.Function]:
@@ -171,9 +171,9 @@ def _wrap(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 def _show_sparse(model: onnx.ModelProto) -> None:
     for body in protos.bodies(model):
         if isinstance(body, onnx.GraphProto):
-            found = [(i, s) for i, t in enumerate(body.initializer) if (s := _unwrap(t))]
-            body.sparse_initializer.extend(sparse for _, sparse in found)
-            for index, _ in reversed(found):
+            hidden = [(i, s) for i, t in enumerate(body.initializer) if (s := _unwrap(t))]
+            body.sparse_initializer.extend(sparse for _, sparse in hidden)
+            for index, _ in reversed(hidden):
                 del body.initializer[index]
         for attribute in protos.attributes(body):
             if attribute.HasField("t") and (sparse := _unwrap(attribute.t)):

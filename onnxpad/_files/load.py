@@ -142,11 +142,11 @@ def _no_folder(location: str) -> Path:
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    found: list[object] = []
+    values: list[object] = []
     for graph in all_graphs(model):
-        found += (value.const_value for value in graph.initializers.values())
-        found += (attribute.value for node in graph for attribute in node.attributes.values())
-    return [tensor for tensor in found if isinstance(tensor, ir.ExternalTensor)]
+        values += (value.const_value for value in graph.initializers.values())
+        values += (attribute.value for node in graph for attribute in node.attributes.values())
+    return [tensor for tensor in values if isinstance(tensor, ir.ExternalTensor)]
 
 
 def _from_ir(model: ir.Model) -> tuple[onnx.ModelProto, Callable[[str], Path]]:

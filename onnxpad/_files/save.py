@@ -19,7 +19,7 @@ from pathlib import Path
 import onnx
 
 from onnxpad._files.load import Source
-from onnxpad._files.weights import PROTOBUF_BYTES, Parked, Span, Weights, chunks, size
+from onnxpad._files.weights import PROTOBUF_BYTES, ByteRange, Parked, Weights, chunks, size
 from onnxpad._report import OnnxPadError, printable
 
 _ALIGNMENT = 65536  # lets every operating system map a large tensor straight from the file
@@ -48,7 +48,7 @@ def check_destination(given: str | os.PathLike[str], weights: Collection[Path] =
         raise OnnxPadError(f"The output {name} holds the model's weights. Name another output.")
 
 
-def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, Span]:
+def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, ByteRange]:
     """Write the model, and return where the weights that were written to a file now lie."""
     parked = list({id(data): data for _, data in source.weights.stubs(skeleton)}.values())
     inline = [data for data in parked if isinstance(data, bytes)]
@@ -95,17 +95,17 @@ def stage(skeletons: Sequence[onnx.ModelProto], weights: Weights, folder: Path) 
     return [paths[id(model)] for model in skeletons]
 
 
-def _lay_out(parked: Iterable[Parked], path: Path) -> dict[int, Span]:
+def _lay_out(parked: Iterable[Parked], path: Path) -> dict[int, ByteRange]:
     """A place in the file `path` for each tensor, by `id`."""
     places, offset = {}, 0
     for data in parked:
         offset += -offset % (_ALIGNMENT if size(data) > 16 * _ALIGNMENT else 64)
-        places[id(data)] = Span(path, path.name, offset, size(data))
+        places[id(data)] = ByteRange(path, path.name, offset, size(data))
         offset += size(data)
     return places
 
 
-def _laid_out_bytes(parked: Iterable[Parked], places: dict[int, Span]) -> Iterator[bytes]:
+def _laid_out_bytes(parked: Iterable[Parked], places: dict[int, ByteRange]) -> Iterator[bytes]:
     written = 0
     for data in parked:
         place = places[id(data)]
@@ -116,7 +116,7 @@ def _laid_out_bytes(parked: Iterable[Parked], places: dict[int, Span]) -> Iterat
 
 def _save_weights(
     parked: list[Parked], output: Path, undo: contextlib.ExitStack
-) -> dict[int, Span]:
+) -> dict[int, ByteRange]:
     path = output.with_name(f"{output.name}.data")
     with _staged(path, _laid_out_bytes(parked, _lay_out(parked, path))) as staged:
         if os.path.lexists(path) and not _same(path, staged):
@@ -166,7 +166,7 @@ def _same(path: Path, staged: Path) -> bool:
 
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
-    for chunk in Span(path, path.name, 0, path.stat().st_size).chunks():
+    for chunk in ByteRange(path, path.name, 0, path.stat().st_size).chunks():
         digest.update(chunk)
     return digest.hexdigest()[:16]
 

@@ -26,7 +26,7 @@ _PAYLOADS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_da
 
 
 @dataclass(frozen=True)
-class Span:
+class ByteRange:
     """Where a tensor's bytes lie on disk. `location` is the path as the model gives it."""
 
     path: Path
@@ -46,7 +46,7 @@ class Span:
                 yield chunk
 
 
-Parked = bytes | Span
+Parked = bytes | ByteRange
 
 
 class Weights:
@@ -61,7 +61,7 @@ class Weights:
         for tensor in protos.tensors(model):
             data: Parked
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                data = _span(tensor, locate)
+                data = _byte_range(tensor, locate)
                 self.files.add(data.path)
                 if data.length < SMALL_BYTES:
                     _inline(tensor, b"".join(data.chunks()))
@@ -83,7 +83,7 @@ class Weights:
                 yield tensor, self._parked[tensor.external_data[0].value]
 
     def restore(
-        self, skeleton: onnx.ModelProto, moved: Mapping[int, Span] | None = None
+        self, skeleton: onnx.ModelProto, moved: Mapping[int, ByteRange] | None = None
     ) -> onnx.ModelProto:
         """A whole model. `moved` gives the new place, by `id`, of data written to a file."""
         model = protos.copy(skeleton)
@@ -131,7 +131,7 @@ def chunks(data: Parked) -> Iterator[bytes]:
     return iter([data]) if isinstance(data, bytes) else data.chunks()
 
 
-def _span(tensor: onnx.TensorProto, locate: Callable[[str], Path]) -> Span:
+def _byte_range(tensor: onnx.TensorProto, locate: Callable[[str], Path]) -> ByteRange:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
         needed = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
@@ -148,7 +148,7 @@ def _span(tensor: onnx.TensorProto, locate: Callable[[str], Path]) -> Span:
             f"The weights file {printable(path)} is cut short: tensor '{printable(tensor.name)}' "
             f"ends at byte {offset + length} of {path.stat().st_size}."
         )
-    return Span(path, location, offset, length)
+    return ByteRange(path, location, offset, length)
 
 
 def _inline(tensor: onnx.TensorProto, data: bytes) -> None:

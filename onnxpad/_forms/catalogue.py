@@ -12,14 +12,14 @@ import onnx_ir as ir
 from onnxpad._analysis.inference import Fact, dims_of
 from onnxpad._analysis.symbols import Symbol, length
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.patch import Operand, Piece
+from onnxpad._edit.patch import Fragment, Operand
 from onnxpad._files.weights import Weights
 from onnxpad._forms.gather import gather_borders, gather_whole
 from onnxpad._forms.pad_node import custom_op, pad_and_slice, pad_node, pad_one_more, pad_with_fill
 from onnxpad._forms.slice_concat import Flip, slice_concat
 from onnxpad._forms.small_graph import Builder, Unavailable
 from onnxpad._forms.widened import Write, widened
-from onnxpad._meaning.op import Around, Op
+from onnxpad._meaning.op import Op, Surroundings
 from onnxpad._meaning.pad import LONGEST, Mode, Pad, RunTime, high
 from onnxpad._read.describe import data_nodes, describe
 
@@ -54,17 +54,17 @@ class Form:
     name: str
     model: ir.Model
     ops: tuple[Op, ...]
-    least_length: int | None
-    heir: ir.Node | None
+    min_length: int | None
+    main_node: ir.Node | None
 
     def reads(self, name: str) -> bool:
         return any(value.name == name for value in self.model.graph.inputs)
 
-    def piece(self, inputs: Mapping[str, Operand], old: ir.Node) -> Piece:
-        """To stand in the place of `old`."""
+    def fragment(self, inputs: Mapping[str, Operand], old: ir.Node) -> Fragment:
+        """Bind the form to its inputs, as a replacement for the node `old`."""
         last = self.model.graph[-1]
-        heir = self.heir or (last if is_pad(last) and is_pad(old) else None)
-        return Piece(self.model.graph, inputs, heir)
+        main_node = self.main_node or (last if is_pad(last) and is_pad(old) else None)
+        return Fragment(self.model.graph, inputs, main_node)
 
 
 def names_for(pad: Pad) -> Iterator[str]:
@@ -79,7 +79,7 @@ def names_for(pad: Pad) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def build(name: str, pad: Pad, opset: int, around: Around = Around()) -> Form | None:  # noqa: B008
+def build(name: str, pad: Pad, opset: int, around: Surroundings = Surroundings()) -> Form | None:  # noqa: B008
     """The form `name` of `pad`, if it has one at this opset."""
     b = Builder(opset, pad.dtype, pad.shape, pad.amounts)
     try:
@@ -91,23 +91,23 @@ def build(name: str, pad: Pad, opset: int, around: Around = Around()) -> Form | 
     symbols = {a: Symbol("unknown", a.low, a.high, a.from_data) for a in run_time}
     content = np.array([a if isinstance(a, int) else symbols[a] for a in pad.amounts], object)
     amounts = {b.amounts: Fact(ir.DataType.INT64, content.shape, content)}
-    return described(name, b, model, around, {a.index: a.least for a in pad.axes}, amounts)
+    return describe_form(name, b, model, around, {a.index: a.min_length for a in pad.axes}, amounts)
 
 
-def described(
+def describe_form(
     name: str,
     b: Builder,
     model: ir.Model,
-    around: Around,
-    least: Mapping[int, int],
+    around: Surroundings,
+    min_length: Mapping[int, int],
     given: Mapping[ir.Value, Fact] | None = None,
 ) -> Form:
-    """Its ops are read from the graph itself, as they will be once it is in place."""
+    """Make a Form of a finished graph. Its ops are read as they will be once it is in place."""
     known = dict(given or {})
     if b.x.shape is not None:
         dims = enumerate(dims_of(list(b.x.shape)))
-        sizes = (n if isinstance(n, int) else length(least.get(i, 0)) for i, n in dims)
+        sizes = (n if isinstance(n, int) else length(min_length.get(i, 0)) for i, n in dims)
         known[b.x] = Fact(b.x.dtype, tuple(sizes))
     facts, end = Facts(model, Weights(), given=known), model.graph.outputs[0]
     ops = tuple(describe(node, facts, around, end) for node in data_nodes([*model.graph], end))
-    return Form(name, model, ops, b.least_length, b.heir)
+    return Form(name, model, ops, b.min_length, b.main_node)

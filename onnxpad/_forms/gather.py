@@ -16,11 +16,11 @@ _MOST_STORED = 1 << 16
 
 def gather_borders(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     """Concat copies the body, which is faster than gathering it element by element."""
-    if pad.mode is Mode.CONSTANT or any(a.may_crop or not a.fixed for a in pad.axes):
+    if pad.mode is Mode.CONSTANT or any(a.may_crop or not a.constant for a in pad.axes):
         raise Unavailable
     for axis in pad.axes:
-        assert axis.fixed
-        begin, end = axis.fixed
+        assert axis.constant
+        begin, end = axis.constant
         size = b.length(x, axis.index, axis.size)
         parts = [x]
         if max(begin, end) > _MOST_STORED:
@@ -55,8 +55,8 @@ def _border_indices(b: Builder, mode: Mode, size: Int, width: int, *, at_end: bo
 
 
 def _all_indices(b: Builder, x: ir.Value, mode: Mode, axis: Axis) -> Int | Array:
-    if axis.fixed and axis.size is not None and axis.size + sum(axis.fixed) <= _MOST_STORED:
-        indices = source_indices(mode, axis.size, *axis.fixed)
+    if axis.constant and axis.size is not None and axis.size + sum(axis.constant) <= _MOST_STORED:
+        indices = source_indices(mode, axis.size, *axis.constant)
         return np.where(indices == FILL, axis.size, indices)
     size = b.length(x, axis.index, axis.size)
     first: Int = 0

@@ -15,12 +15,15 @@ from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad
 
 
 def pad_node(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
-    """Runtimes disagree about an axis cropped at one end and padded at the other."""
-    return _with_slice(b, x, pad, [axis for axis in pad.axes if axis.fixed and axis.may_mix])
+    """Write one Pad. Runtimes disagree on an axis that both grows and crops, so Slice crops it."""
+    return _with_slice(b, x, pad, [axis for axis in pad.axes if axis.constant and axis.may_mix])
 
 
 def pad_and_slice(b: Builder, x: ir.Value, pad: Pad, *, is_whole: bool = True) -> ir.Value:
-    """No negative amount reaches the Pad. Unless `is_whole`, `b` has other amounts too."""
+    """Write a Pad that only grows, and a Slice for every crop.
+
+    `is_whole` says that the builder's vector of run-time amounts belongs to this pad alone.
+    """
     apart = [axis for axis in pad.axes if axis.may_crop]
     return _with_slice(b, x, pad, apart) if apart or is_whole else _node(b, x, pad)
 
@@ -46,7 +49,7 @@ def custom_op(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     is_held = pad.dtype is not None and pad.dtype.name in _WHOLE_BYTES
     if pad.shape is None or not is_held or pad.mode not in ONNX_MODES:
         raise Unavailable
-    amounts = int64s(pad.amounts) if pad.is_fixed else b.amounts  # type: ignore[arg-type]
+    amounts = int64s(pad.amounts) if pad.has_constant_amounts else b.amounts  # type: ignore[arg-type]
     fill = None if pad.fill == b"" else b.fill(pad)
     return b.op("Pad", x, amounts, fill, domain=CUSTOM_DOMAIN, mode=pad.mode.value)
 
@@ -79,11 +82,11 @@ def _node(
     if not any(axis.may_grow for axis in pad.axes):  # a crop is the same in every mode
         pad = replace(pad, mode=Mode.CONSTANT, fill=b"")
     if b.opset < 11:
-        if not pad.is_fixed or pad.fill is None or b.opset < 2:
+        if not pad.has_constant_amounts or pad.fill is None or b.opset < 2:
             raise Unavailable
         value: dict[str, Any] = {"value": _as_float(b, pad)} if pad.fill else {}
         return b.op("Pad", x, mode=pad.mode.value, pads=list(pad.amounts), **value)
-    if pad.is_fixed or run_time is None:
+    if pad.has_constant_amounts or run_time is None:
         ends = {axis.index: b.ends(axis) for axis in pad.axes}
         zeros: tuple[Int, Int] = (0, 0)
         run_time = b.vector([ends.get(i, zeros)[s] for s in (0, 1) for i in pad.listed_axes])

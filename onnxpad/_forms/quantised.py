@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxpad._analysis.grids import DEQUANTISE, QUANTISE, Grid
+from onnxpad._analysis.quantisation import DEQUANTISE, QUANTISE, Quantisation
 from onnxpad._forms.catalogue import Form
 from onnxpad._forms.small_graph import Builder
 from onnxpad._read.describe import data_inputs, data_nodes
 
 
-def with_pairs(form: Form, grid: Grid) -> Form:
+def with_pairs(form: Form, params: Quantisation) -> Form:
     """The pad's own input and output are between pairs already."""
     graph = form.model.graph
     moving = data_nodes([*graph], graph.outputs[0])
@@ -26,7 +26,7 @@ def with_pairs(form: Form, grid: Grid) -> Form:
     for node in graph:
         data = data_inputs(node) if node in moving else []
         operands = [
-            b.op(DEQUANTISE, b.op(QUANTISE, copies[v], *grid.operands), *grid.operands)
+            b.op(DEQUANTISE, b.op(QUANTISE, copies[v], *params.operands), *params.operands)
             if v in data and v.name != "x"
             else copies.get(v)
             for v in node.inputs

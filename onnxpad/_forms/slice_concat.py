@@ -43,14 +43,14 @@ class Flip(Enum):
 def slice_concat(
     b: Builder, x: ir.Value, pad: Pad, flip: Flip = Flip.BACKWARD, *, assume_long: bool = False
 ) -> ir.Value:
-    """With `assume_long`, a dynamic axis must be at least `b.least_length` long."""
+    """With `assume_long`, a dynamic axis must be at least `b.min_length` long."""
     for axis in pad.axes:
         rest, cropped = axis, 0
         if pad.mode is Mode.WRAP or not axis.may_grow:
             x, rest = crop(b, x, [axis]), after_crop(axis)
             cropped = -sum(min(a, 0) if isinstance(a, int) else min(a.low, 0) for a in axis.amounts)
         if rest.may_grow and (rest.size != 0 or pad.mode is Mode.CONSTANT):
-            x = _Line(
+            x = _AxisPadder(
                 b, pad, rest, flip, cropped if assume_long and axis.size is None else None
             ).padded(x)
         pad = resized(pad, [replace(axis, size=axis.output_size)])
@@ -66,14 +66,18 @@ class _Strip:
 
 
 @dataclass(frozen=True)
-class _Line:
-    """Pads one axis. `assumed` is what was cropped from it, if it is taken to be long enough."""
+class _AxisPadder:
+    """Pads one axis.
+
+    If `assumed_crop` is not None, the axis is assumed to be as long as its border, after that many
+    elements have been cropped from it.
+    """
 
     b: Builder
     pad: Pad
     axis: Axis
     flip: Flip
-    assumed: int | None
+    assumed_crop: int | None
 
     def padded(self, x: ir.Value) -> ir.Value:
         b, whole = self.b, _Strip(x, self.axis.size)
@@ -97,7 +101,7 @@ class _Line:
         most = max(high(amount), 0) + 1
         if most <= _MOST_OVERSHOOT:
             return most, most
-        if self.assumed is not None:
+        if self.assumed_crop is not None:
             raise Unavailable
         positive = value if amount.low >= 0 else self.b.compute("Max", value, 0)
         return self.b.compute("Add", positive, 1), most
@@ -124,8 +128,8 @@ class _Line:
         return [self._repeat_enough(period, width, most, from_end=not at_end)]
 
     def _is_long_enough(self, x: _Strip, width: Int, needed: int) -> bool:
-        if x.length is None and self.assumed is not None and needed > self.axis.shortest:
-            self.b.least_length = max(self.b.least_length or 0, needed + self.assumed)
+        if x.length is None and self.assumed_crop is not None and needed > self.axis.shortest:
+            self.b.min_length = max(self.b.min_length or 0, needed + self.assumed_crop)
             return True
         return isinstance(width, int) and self.axis.shortest >= needed
 

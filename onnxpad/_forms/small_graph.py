@@ -42,8 +42,8 @@ class Builder:
         amounts: Sequence[Amount] = (),
     ) -> None:
         self.opset = opset
-        self.least_length: int | None = None
-        self.heir: ir.Node | None = None
+        self.min_length: int | None = None
+        self.main_node: ir.Node | None = None
         self._dtype = dtype
         self._nodes: list[ir.Node] = []
         self._made: dict[Any, ir.Value] = {}
@@ -239,8 +239,8 @@ def crop(b: Builder, x: ir.Value, axes: Sequence[Axis]) -> ir.Value:
 def after_crop(axis: Axis) -> Axis:
     """What is left to do on `axis` once it has been cropped."""
     grown, cropped = split(axis)
-    least = max(axis.least + sum(map(low, cropped.amounts)), 0)
-    return replace(grown, size=cropped.output_size, least=least)
+    min_length = max(axis.min_length + sum(map(low, cropped.amounts)), 0)
+    return replace(grown, size=cropped.output_size, min_length=min_length)
 
 
 def resized(pad: Pad, axes: Sequence[Axis]) -> Pad:

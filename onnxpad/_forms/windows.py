@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._forms.catalogue import FORMS, Form, described
+from onnxpad._forms.catalogue import FORMS, Form, describe_form
 from onnxpad._forms.small_graph import END, Builder, Int, Unavailable
 from onnxpad._meaning.compute import divisors
-from onnxpad._meaning.op import Around
+from onnxpad._meaning.op import Surroundings
 from onnxpad._meaning.pad import Amount, Axis, Mode, Pad, RunTime, encode_fill
 from onnxpad._meaning.window import UPPER, Span, Undefined, Window
 
@@ -52,7 +52,7 @@ def explicit(b: Builder, window: Window, operands: Sequence[ir.Value | None]) ->
 def with_explicit_pads(window: Window) -> Window:
     if window.op == "ConvTranspose":
         return _transposed(window, [(span.begin, span.end - span.extra) for span in window.spans])
-    pairs = [_fixed_amounts(span) for span in window.spans]
+    pairs = [_constant_amounts(span) for span in window.spans]
     if None in pairs:
         raise Unavailable
     changes: dict[str, Any] = {}
@@ -72,7 +72,10 @@ def moved_out(
     *,
     stored: bool = True,
 ) -> Sequence[ir.Value]:
-    """Unless `stored`, the divisors of an average are counted at run time."""
+    """Write a pad, and then the operator with no padding.
+
+    The divisors of an average are stored as a constant if `stored`, and else counted at run time.
+    """
     if (
         window.op == "ConvTranspose"
         or window.gives_indices
@@ -97,7 +100,10 @@ def moved_out(
 def cropped_after(
     b: Builder, window: Window, operands: Sequence[ir.Value | None], *, grown: str = ""
 ) -> Sequence[ir.Value]:
-    """A zero after the input, in the form `grown`, stands for any `output_padding` that is left."""
+    """Write a ConvTranspose with no `pads`, and a Slice that crops its output.
+
+    If `grown` names a form, that form adds zeros after the input in place of `output_padding`.
+    """
     if window.op != "ConvTranspose":
         raise Unavailable
     x, shape, ends = b.x, window.shape, [span.end - span.extra for span in window.spans]
@@ -140,15 +146,15 @@ def repairs() -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def build(
-    name: str, window: Window, operands: tuple[bool, ...], opset: int, around: Around
+    name: str, window: Window, operands: tuple[bool, ...], opset: int, around: Surroundings
 ) -> Form | None:
     b, others = builder(window, operands, opset)
     try:
         model = b.finish(*WINDOW_FORMS[name](b, window, others))
     except (Unavailable, Undefined):
         return None
-    least = {i: span.least for i, span in enumerate(window.spans, 2)}
-    return described(name, b, model, around, least)
+    min_length = {i: span.min_length for i, span in enumerate(window.spans, 2)}
+    return describe_form(name, b, model, around, min_length)
 
 
 def builder(
@@ -166,7 +172,7 @@ def builder(
 def reach_beyond(window: Window) -> Pad:
     """The elements beyond the input of a ConvTranspose that would add to its output."""
     pairs = [
-        ((s.reach - 1 - s.begin) // s.stride, (s.growth - 1 + s.begin) // s.stride + 1)
+        ((s.reach - 1 - s.begin) // s.stride, (s.offset - 1 + s.begin) // s.stride + 1)
         for s in window.spans
     ]
     return _pad(window, [(max(begin, 0), max(end, 0)) for begin, end in pairs])
@@ -174,7 +180,7 @@ def reach_beyond(window: Window) -> Pad:
 
 def cropping(window: Window, pad: Pad) -> Window:
     """The ConvTranspose that has the same output positions after `pad`."""
-    added = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+    added = {axis.index: axis.constant or (0, 0) for axis in pad.axes}
     pads = [
         (span.begin, span.end)[side] + span.stride * added.get(i, (0, 0))[side]
         for side in (0, 1)
@@ -190,12 +196,12 @@ def operator(
     if b.opset < 7 and attributes.pop("count_include_pad", 0):
         raise Unavailable
     node = b.node(window.op, [x, *operands], attributes, outputs=1 + window.gives_indices)
-    b.heir = b.heir or node
+    b.main_node = b.main_node or node
     return node.outputs
 
 
 def _transposed(window: Window, crops: Sequence[tuple[int, int]]) -> Window:
-    """With these crops of an output that has no `output_padding`. A negative end needs some."""
+    """The ConvTranspose that crops by these amounts. A negative end becomes `output_padding`."""
     pads = [*(begin for begin, _ in crops), *(max(end, 0) for _, end in crops)]
     extras = tuple(max(-end, 0) for _, end in crops)
     begins = [begin for begin, _ in crops]
@@ -205,7 +211,7 @@ def _transposed(window: Window, crops: Sequence[tuple[int, int]]) -> Window:
     return window.with_pads(pads, output_padding=extras if any(extras) else None)
 
 
-def _fixed_amounts(span: Span, *, even: bool = True) -> tuple[int, int] | None:
+def _constant_amounts(span: Span, *, even: bool = True) -> tuple[int, int] | None:
     """Amounts that give the same windows at every size with no ceil_mode, if there are any."""
     begins = {span.amounts(n)[0] for n in span.sizes}
     ends = set.intersection(*(set(span.ends(n)) for n in span.sizes))
@@ -226,7 +232,7 @@ def _holds_the_edge(span: Span) -> bool:
 
 def _pad(window: Window, pairs: Sequence[tuple[Amount, Amount]]) -> Pad:
     spans = zip(range(2, len(window.shape)), window.spans, pairs, strict=True)
-    axes = (Axis(i, span.size, *pair, span.least) for i, span, pair in spans)
+    axes = (Axis(i, span.size, *pair, span.min_length) for i, span, pair in spans)
     return Pad(Mode.CONSTANT, window.dtype, window.shape, ()).with_axes(axes)
 
 
@@ -235,8 +241,8 @@ def as_pad(b: Builder, window: Window) -> Pad:
     pairs: list[tuple[Amount, Amount]] = []
     values: dict[Amount, Int] = {}
     for i, span in enumerate(window.spans, 2):
-        if fixed := _fixed_amounts(span, even=False):
-            pairs.append(fixed)
+        if constant := _constant_amounts(span, even=False):
+            pairs.append(constant)
             continue
         sides = zip(*map(span.amounts, span.sizes), strict=True)
         begin, end = (RunTime(min(s), max(s), 2 * i + j, False) for j, s in enumerate(sides))
@@ -252,7 +258,7 @@ def as_pad(b: Builder, window: Window) -> Pad:
 
 
 def _same(b: Builder, span: Span, size: Int) -> tuple[Int, Int]:
-    """With no Mod, which some runtimes lack or give another sign."""
+    """Compute SAME's two amounts. Mod is avoided: some runtimes lack it or give another sign."""
     steps = b.compute("Div", b.compute("Sub", size, 1), span.stride)
     total = b.compute(
         "Sub", b.compute("Add", b.compute("Mul", steps, span.stride), span.reach), size
@@ -271,7 +277,7 @@ def without_padding(window: Window, pad: Pad) -> Window:
 def _rescaled(
     b: Builder, y: ir.Value, window: Window, pad: Pad, form: str, stored: bool
 ) -> ir.Value:
-    """`y` was divided by the whole kernel."""
+    """Correct the averages `y`, which were divided by the whole kernel, to the true divisors."""
     if window.counts_padding and not _overhangs(window):
         return y
     if window.dtype is None:

@@ -18,7 +18,7 @@ def lowest(dtype: np.dtype[Any]) -> Array:
 
 
 def convolve(window: Window, x: Array, w: Array) -> Array:
-    """With no bias, in the type of `x`."""
+    """Convolve `x` with `w`, with no bias, in the type of `x`."""
     groups = window.get("group", 1)
     w = w.astype(x.dtype).reshape(groups, len(w) // groups, *w.shape[1:])
     y = sum(
@@ -69,11 +69,11 @@ def indices(window: Window, x: Array) -> Array:
         places = places.reshape(*x.shape[:2], *x.shape[:1:-1])
         places = places.transpose(0, 1, *range(x.ndim - 1, 1, -1))
     best = pool(window, x)
-    found = np.full(best.shape, -1)
+    winners = np.full(best.shape, -1)
     taps = zip(_taps(window, x, lowest(x.dtype)), _taps(window, places, np.array(-1)), strict=True)
     for (_, under), (_, place) in taps:
-        found = np.where((found < 0) & (under == best), place, found)
-    return found
+        winners = np.where((winners < 0) & (under == best), place, winners)
+    return winners
 
 
 def _lengths(window: Window, x: Array) -> list[int]:

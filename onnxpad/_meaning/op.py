@@ -47,14 +47,14 @@ OF_THE_PLACE = frozenset({Trait.IN_FUNCTION, Trait.MADE_BY_TORCH, Trait.CONSTANT
 
 
 @dataclass(frozen=True)
-class Around:
+class Surroundings:
     """What lies beyond a site. `readers` are the convolutions and pools that take its output."""
 
     traits: frozenset[Trait] = frozenset()
     readers: frozenset[Window] = frozenset()
 
-    def __or__(self, other: Around) -> Around:
-        return Around(self.traits | other.traits, self.readers | other.readers)
+    def __or__(self, other: Surroundings) -> Surroundings:
+        return Surroundings(self.traits | other.traits, self.readers | other.readers)
 
 
 @dataclass(frozen=True)

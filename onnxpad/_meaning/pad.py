@@ -66,26 +66,26 @@ def high(amount: Amount) -> int:
 class Axis:
     """One padded axis. `index` is negative only when the rank is unknown.
 
-    A dynamic axis has no `size`, and is at least `least` long.
+    A dynamic axis has no `size`, and is at least `min_length` long.
     """
 
     index: int
     size: int | None
     begin: Amount
     end: Amount
-    least: int = 0
+    min_length: int = 0
 
     @property
     def shortest(self) -> int:
         """Its least length, leaving aside that it may be empty."""
-        return max(self.least, 1) if self.size is None else self.size
+        return max(self.min_length, 1) if self.size is None else self.size
 
     @property
     def amounts(self) -> tuple[Amount, Amount]:
         return self.begin, self.end
 
     @property
-    def fixed(self) -> tuple[int, int] | None:
+    def constant(self) -> tuple[int, int] | None:
         """The amounts, if both are constant."""
         if isinstance(self.begin, int) and isinstance(self.end, int):
             return self.begin, self.end
@@ -107,7 +107,7 @@ class Axis:
 
     @property
     def output_size(self) -> int | None:
-        return None if self.size is None or not self.fixed else self.size + sum(self.fixed)
+        return None if self.size is None or not self.constant else self.size + sum(self.constant)
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ class Pad:
     fill: bytes | None = b""
 
     @property
-    def is_fixed(self) -> bool:
-        return all(axis.fixed for axis in self.axes)
+    def has_constant_amounts(self) -> bool:
+        return all(axis.constant for axis in self.axes)
 
     @property
     def listed_axes(self) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ class Undefined(ValueError):
 
 @dataclass(frozen=True)
 class Span:
-    """One spatial axis. A dynamic one has no `size`, and is at least `least` long.
+    """One spatial axis. A dynamic one has no `size`, and is at least `min_length` long.
 
     `same` is UPPER, LOWER or "". If `transposed`, the amounts crop the full output, to which
     `extra` has been added.
@@ -51,7 +51,7 @@ class Span:
     ceil: bool = False
     transposed: bool = False
     extra: int = 0
-    least: int = 0
+    min_length: int = 0
 
     @property
     def reach(self) -> int:
@@ -61,11 +61,11 @@ class Span:
     @property
     def sizes(self) -> Sequence[int]:
         """Its size, or one of each remainder by the stride, long enough for a whole window."""
-        first = max(self.least, self.reach + self.stride)
+        first = max(self.min_length, self.reach + self.stride)
         return range(first, first + self.stride) if self.size is None else [self.size]
 
     @property
-    def growth(self) -> int:
+    def offset(self) -> int:
         """The constant c in the output's length: (n + c) // stride, or n * stride + c."""
         if self.transposed:
             return self.reach + self.extra - self.stride - self.begin - self.end
@@ -77,8 +77,8 @@ class Span:
 
     def length(self, size: int) -> int:
         if self.transposed:
-            return size * self.stride + self.growth
-        return (size + self.growth) // self.stride
+            return size * self.stride + self.offset
+        return (size + self.offset) // self.stride
 
     def amounts(self, size: int) -> tuple[int, int]:
         if self.transposed or not self.same:
@@ -141,26 +141,29 @@ class Window:
         return stated or bool(is_asked)
 
     def changed(self, shape: Shape | None = None, /, **changes: Any) -> Window:
-        """With other attributes; None removes one. `shape` is that of another input."""
+        """A copy with other attributes, or for an input of another `shape`. None removes one."""
         given = {k: v for k, v in (dict(self.attributes) | changes).items() if v is not None}
-        least = [span.least for span in self.spans]
-        new = read(self.op, given, self.dtype, shape or self.shape, self.weight, least)
+        min_length = [span.min_length for span in self.spans]
+        new = read(self.op, given, self.dtype, shape or self.shape, self.weight, min_length)
         return replace(new, fill=self.fill, gives_indices=self.gives_indices)
 
     def with_pads(self, pads: Sequence[int], shape: Shape | None = None, **changes: Any) -> Window:
-        """With every beginning and then every end stated, and no other way to pad."""
+        """A copy that pads by these explicit `pads`, and in no other way."""
         unset = dict.fromkeys(("auto_pad", "ceil_mode", "output_shape"))
         return self.changed(shape, **(unset | {"pads": tuple(pads)} | changes))
 
     def after(self, pad: Pad, same: str | None = None) -> Window:
-        """With the pad before it folded in: as constant amounts, or else as this `auto_pad`."""
+        """A copy with the preceding `pad` folded in: into `pads`, or as the `auto_pad` `same`."""
         counts = {"count_include_pad": 1} if self.op == "AveragePool" else {}
-        least = {axis.index: axis.least for axis in pad.axes}
-        spans = (replace(s, least=least.get(i, s.least)) for i, s in enumerate(self.spans, 2))
+        min_length = {axis.index: axis.min_length for axis in pad.axes}
+        spans = (
+            replace(s, min_length=min_length.get(i, s.min_length))
+            for i, s in enumerate(self.spans, 2)
+        )
         unpadded = replace(self, spans=tuple(spans))
         if same:
             return unpadded.changed(pad.shape, auto_pad=same, pads=None, **counts)
-        added = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+        added = {axis.index: axis.constant or (0, 0) for axis in pad.axes}
         pads = [
             (span.begin, span.end)[side] + added.get(i, (0, 0))[side]
             for side in (0, 1)
@@ -176,9 +179,9 @@ def read(
     dtype: np.dtype[Any] | None,
     shape: Shape | None,
     weight: Shape | None,
-    least: Sequence[int] = (),
+    min_length: Sequence[int] = (),
 ) -> Window:
-    """Raises Undefined."""
+    """Read an operator's attributes into a Window. Raises Undefined if they have no meaning."""
     if None in given.values():
         raise Undefined("its attributes are set by the callers of its function")
     if not all(isinstance(value, int | float | str | Sequence) for value in given.values()):
@@ -192,11 +195,11 @@ def read(
         raise Undefined("its kernel does not fit the rank of its input")
 
     def numbers(name: str, default: Sequence[int], lowest: int, most: int = LONGEST) -> Any:
-        found = given.get(name, default)
-        fits = isinstance(found, Sequence) and len(found) == len(default)
-        if not fits or not all(isinstance(n, int) and lowest <= n <= most for n in found):
+        values = given.get(name, default)
+        fits = isinstance(values, Sequence) and len(values) == len(default)
+        if not fits or not all(isinstance(n, int) and lowest <= n <= most for n in values):
             raise Undefined(f"its attribute `{name}` is malformed")
-        return found
+        return values
 
     auto, pads = given.get("auto_pad") or "NOTSET", numbers("pads", [0] * 2 * rank, 0)
     if auto not in ("NOTSET", "VALID", UPPER, LOWER) or (auto != "NOTSET" and any(pads)):
@@ -212,7 +215,7 @@ def read(
     )
     same, ceil = auto if auto in (UPPER, LOWER) else "", bool(given.get("ceil_mode"))
     spans = [
-        replace(Span(*column), same=same, ceil=ceil, least=least[i] if least else 0)
+        replace(Span(*column), same=same, ceil=ceil, min_length=min_length[i] if min_length else 0)
         for i, column in enumerate(columns)
     ]
     if op == "ConvTranspose":

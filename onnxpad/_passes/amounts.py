@@ -18,7 +18,7 @@ from onnxpad._analysis import folding
 from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.editor import int64s
-from onnxpad._edit.patch import Operand, Piece
+from onnxpad._edit.patch import Fragment, Operand
 from onnxpad._files.convert import all_graphs, all_nodes, subgraphs
 from onnxpad._forms.small_graph import Builder, Int
 from onnxpad._read.site import PadSite
@@ -32,8 +32,8 @@ Vector = tuple[Operand, tuple[ir.Node, ...]]
 """What gives the amounts, and the nodes that must move up before the pad for that."""
 
 
-class _Holder(NamedTuple):
-    """Element `position` of `value`. The first three fields rank it: less is better."""
+class _Carrier(NamedTuple):
+    """Element `position` of `value`. The first three fields rank it, the lowest first."""
 
     only_for_amounts: bool
     nodes_to_add: int
@@ -48,7 +48,7 @@ def scalar(fill: ir.Value, dtype: np.dtype[Any] | None, facts: Facts) -> Operand
     value = b.x if fact.dims in ((), None) else b.op("Reshape", b.x, int64s([]))
     if dtype is not None and fact.dtype is not None and fact.dtype.numpy() != dtype:
         value = b.cast(value, dtype)
-    return fill if value is b.x else Piece(b.finish(value).graph, {"x": fill}, mark=_MARK)
+    return fill if value is b.x else Fragment(b.finish(value).graph, {"x": fill}, mark=_MARK)
 
 
 class Amounts:
@@ -58,7 +58,7 @@ class Amounts:
         self._order = {node: i for i, node in enumerate(self._nodes)}
         self._outer = {inner: node.graph for node in self._nodes for inner in subgraphs(node)}
         self._vectors: dict[ir.Node, Vector] = {}
-        self._pieces: dict[tuple[object, ...], Piece] = {}
+        self._fragments: dict[tuple[object, ...], Fragment] = {}
 
     def vector(self, site: PadSite) -> Vector:
         """An int64 vector of `site.amounts`."""
@@ -75,38 +75,38 @@ class Amounts:
         usable = self._holds(pads, site.amounts)
         if usable and self._is_plain(pads):
             return pads, ()
-        found = {a: self._holder(a, node) for a in site.amounts if isinstance(a, Symbol)}
-        holders = {symbol: holder for symbol, (holder, _) in found.items()}
-        late = {moved for _, nodes in found.values() for moved in nodes}
+        chosen = {a: self._carrier(a, node) for a in site.amounts if isinstance(a, Symbol)}
+        carriers = {symbol: carrier for symbol, (carrier, _) in chosen.items()}
+        late = {moved for _, nodes in chosen.values() for moved in nodes}
         moved = tuple(sorted(late, key=self._order.__getitem__))
-        for value in dict.fromkeys(holder.value for holder in holders.values()):
+        for value in dict.fromkeys(carrier.value for carrier in carriers.values()):
             if self._holds(value, site.amounts):
                 return value, moved
-        if usable and any(holder.value is pads for holder in holders.values()):
+        if usable and any(carrier.value is pads for carrier in carriers.values()):
             return pads, ()
-        key = (*site.amounts, *(holder[3:] for holder in holders.values()))
-        if key not in self._pieces:
-            self._pieces[key] = self._joined(site.amounts, holders)
-        return self._pieces[key], moved
+        key = (*site.amounts, *(carrier[3:] for carrier in carriers.values()))
+        if key not in self._fragments:
+            self._fragments[key] = self._joined(site.amounts, carriers)
+        return self._fragments[key], moved
 
-    def _joined(self, amounts: tuple[Integer, ...], holders: dict[Symbol, _Holder]) -> Piece:
+    def _joined(self, amounts: tuple[Integer, ...], carriers: dict[Symbol, _Carrier]) -> Fragment:
         b = Builder(self._facts.opset)
-        values = dict.fromkeys(holder.value for holder in holders.values())
+        values = dict.fromkeys(carrier.value for carrier in carriers.values())
         inputs = {value: b.input(f"holder{i}") for i, value in enumerate(values)}
         parts: list[ir.Value] = []
         for is_symbol, run in itertools.groupby(amounts, lambda a: isinstance(a, Symbol)):
             if not is_symbol:
                 parts.append(b.value(int64s(run)))  # type: ignore[arg-type]
                 continue
-            for holder in (holders[symbol] for symbol in run):  # type: ignore[index]
-                part, fact = inputs[holder.value], self._facts[holder.value]
+            for carrier in (carriers[symbol] for symbol in run):  # type: ignore[index]
+                part, fact = inputs[carrier.value], self._facts[carrier.value]
                 assert fact.content is not None
                 part = part if fact.content.ndim == 1 else b.op("Reshape", part, -1)
-                part = part if fact.content.size == 1 else b.op("Gather", part, holder.position)
+                part = part if fact.content.size == 1 else b.op("Gather", part, carrier.position)
                 is_wide = fact.dtype == ir.DataType.INT64
                 parts.append(part if is_wide else b.cast(part, np.dtype(np.int64)))
         graph = b.finish(b.op("Concat", *parts, axis=0)).graph
-        return Piece(graph, {str(v.name): value for value, v in inputs.items()}, mark=_MARK)
+        return Fragment(graph, {str(v.name): value for value, v in inputs.items()}, mark=_MARK)
 
     def _centred(self, site: PadSite) -> Vector:
         """CenterCropPad states the sizes that it wants, and no node holds its amounts."""
@@ -120,7 +120,7 @@ class Amounts:
             amounts[axis] = b.compute("Div", total, 2)
             amounts[rank + axis] = b.compute("Sub", total, amounts[axis])
         inputs: Any = {"x": site.source, "wanted": node.inputs[1]}
-        return Piece(b.finish(b.vector(amounts)).graph, inputs, mark=_MARK), ()
+        return Fragment(b.finish(b.vector(amounts)).graph, inputs, mark=_MARK), ()
 
     def _holds(self, value: ir.Value, amounts: tuple[Integer, ...]) -> bool:
         fact = self._facts[value]
@@ -140,24 +140,24 @@ class Amounts:
                     return False
         return True
 
-    def _holder(self, symbol: Symbol, pad: ir.Node) -> tuple[_Holder, set[ir.Node]]:
+    def _carrier(self, symbol: Symbol, pad: ir.Node) -> tuple[_Carrier, set[ir.Node]]:
         graph = pad.graph
         while graph is not None:
-            ranked = self._holders.get((graph, symbol), [])
+            ranked = self._carriers.get((graph, symbol), [])
             earliest = [min(ranked, key=lambda h: h.order)] if len(ranked) > _MOST_TRIED else []
-            for holder in (*ranked[:_MOST_TRIED], *earliest):
-                if (late := self._to_move(holder.value, pad)) is not None:
-                    return holder, late
+            for carrier in (*ranked[:_MOST_TRIED], *earliest):
+                if (late := self._to_move(carrier.value, pad)) is not None:
+                    return carrier, late
             graph = self._outer.get(graph)
         pads = pad.inputs[1]
         assert pads is not None
         content = self._facts[pads].content
         assert content is not None
-        return _Holder(True, 1, 0, pads, content.ravel().tolist().index(symbol)), set()
+        return _Carrier(True, 1, 0, pads, content.ravel().tolist().index(symbol)), set()
 
     @functools.cached_property
-    def _holders(self) -> dict[tuple[ir.Graph | None, Symbol], list[_Holder]]:
-        holders = defaultdict(list)
+    def _carriers(self) -> dict[tuple[ir.Graph | None, Symbol], list[_Carrier]]:
+        carriers = defaultdict(list)
         needed = self._needed()
         inputs = [value for graph in all_graphs(self._facts.model) for value in graph.inputs]
         for value in (*inputs, *(value for node in self._nodes for value in node.outputs)):
@@ -170,12 +170,12 @@ class Amounts:
             for position, element in enumerate(fact.content.flat):
                 if isinstance(element, Symbol):
                     order = -1 if node is None else self._order[node]
-                    holders[value.graph, element].append(
-                        _Holder(spare, adds, order, value, position)
+                    carriers[value.graph, element].append(
+                        _Carrier(spare, adds, order, value, position)
                     )
-        for ranked in holders.values():
-            ranked.sort(key=lambda holder: holder[:3])
-        return holders
+        for ranked in carriers.values():
+            ranked.sort(key=lambda carrier: carrier[:3])
+        return carriers
 
     def _needed(self) -> set[ir.Node]:
         """The nodes that feed something other than the amounts of a Pad."""

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.editor import int64s
-from onnxpad._edit.patch import Declaration, Operand, Patch, Piece
+from onnxpad._edit.patch import Declaration, Fragment, Operand, Patch
 from onnxpad._files.convert import all_graphs, all_nodes
 from onnxpad._forms.catalogue import CUSTOM_OP, build
 from onnxpad._forms.small_graph import Builder
@@ -91,10 +91,10 @@ def guards(facts: Facts, block: int) -> Iterator[Patch]:
         operands = [value and b.input(f"in{i}") for i, value in enumerate(node.inputs)]
         at = min(len(operands) - 1, 1)  # a weight if there is one, which is then folded at load
         operands[at] = b.op("Reshape", operands[at], zeros)
-        heir = b.node(node.op_type, operands, facts.attributes(node), DOMAIN)
+        main_node = b.node(node.op_type, operands, facts.attributes(node), DOMAIN)
         mark = f"/this_file_needs_a_CPU_with_channel_blocks_of_{block}/"
-        piece = Piece(b.finish(*heir.outputs).graph, inputs, heir, mark)
-        yield Patch("changed", "It checks the CPU.", (), {node: piece})
+        fragment = Fragment(b.finish(*main_node.outputs).graph, inputs, main_node, mark)
+        yield Patch("changed", "It checks the CPU.", (), {node: fragment})
 
 
 def _is(node: ir.Node | None, op_type: str) -> bool:
@@ -118,7 +118,7 @@ def _blocked(
     return _reshaped(x, [0, -(-channels // block), 0, 0, block], facts), channels
 
 
-def _padded(site: PadSite, x: Operand, channels: int, block: int, facts: Facts) -> Piece | str:
+def _padded(site: PadSite, x: Operand, channels: int, block: int, facts: Facts) -> Fragment | str:
     pad, is_custom = site.pad, bool(site.last.domain)
     if pad.shape is None or len(pad.shape) != 4 or facts.has_axes(site.last) or not pad.axes:
         return "its amounts are not those of four axes"
@@ -138,20 +138,20 @@ def _padded(site: PadSite, x: Operand, channels: int, block: int, facts: Facts) 
     inputs: dict[str, Operand] = {"x": x}
     if site.fill:
         inputs["fill"] = site.fill
-    if not pad.is_fixed and (amounts := site.last.inputs[1]):
+    if not pad.has_constant_amounts and (amounts := site.last.inputs[1]):
         b = Builder(facts.opset)  # the block's amounts are the batch's, which are zero
         graph = b.finish(b.op("Gather", b.x, int64s([0, 1, 2, 3, 0, 4, 5, 6, 7, 0]))).graph
-        inputs["amounts"] = Piece(graph, {"x": amounts}, mark=_MARK)
-    return Piece(form.model.graph, inputs, named_after=site.last)
+        inputs["amounts"] = Fragment(graph, {"x": amounts}, mark=_MARK)
+    return Fragment(form.model.graph, inputs, named_after=site.last)
 
 
-def _reshaped(x: Operand, shape: list[int], facts: Facts) -> Piece:
+def _reshaped(x: Operand, shape: list[int], facts: Facts) -> Fragment:
     """A size of 0 keeps the input's. onnxruntime moves no data for a Reshape."""
     b = Builder(facts.opset)
-    return Piece(b.finish(b.op("Reshape", b.x, int64s(shape))).graph, {"x": x}, mark=_MARK)
+    return Fragment(b.finish(b.op("Reshape", b.x, int64s(shape))).graph, {"x": x}, mark=_MARK)
 
 
-def _reorder(op_type: str, x: Operand, facts: Facts, **attributes: int) -> Piece:
+def _reorder(op_type: str, x: Operand, facts: Facts, **attributes: int) -> Fragment:
     b = Builder(facts.opset)
     graph = b.finish(b.op(op_type, b.x, domain=DOMAIN, **attributes)).graph
-    return Piece(graph, {"x": x}, mark=_MARK)
+    return Fragment(graph, {"x": x}, mark=_MARK)

@@ -12,18 +12,18 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpad._analysis import grids, symbols
+from onnxpad._analysis import quantisation, symbols
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Patch
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import CONVS, LOWER, POOLS, UPPER, Span, Undefined, Window
-from onnxpad._passes.windows import written
-from onnxpad._read.pads import keeps_to
+from onnxpad._passes.windows import write_window
+from onnxpad._read.pads import stays_representable
 from onnxpad._read.site import PadSite
 from onnxpad._read.windows import window_of
 
-_TAKERS = (*CONVS, "AveragePool", "MaxPool")
+_CONSUMERS = (*CONVS, "AveragePool", "MaxPool")
 
 
 class _Refusal(Exception):
@@ -32,59 +32,65 @@ class _Refusal(Exception):
 
 def propose(site: PadSite, facts: Facts) -> Iterator[Patch]:
     try:
-        fused = _fused(site, facts)
+        fused = _fuse(site, facts)
     except _Refusal:
         return
-    made = {n: written(AS_STATED, w, n, site.source, site.around, facts) for n, w in fused.items()}
-    found = {node: pair for node, pair in made.items() if pair}
-    if found and len(found) == len(made):
-        why = f"Folded into the {next(iter(found)).op_type} after it."
-        ops = tuple(op for _, ops in found.values() for op in ops)
-        pieces = {node: piece for node, (piece, _) in found.items()}
-        yield Patch("fused", why, ops, pieces, _idle_pair(site, facts))
+    made = {
+        n: write_window(AS_STATED, w, n, site.source, site.around, facts) for n, w in fused.items()
+    }
+    written = {node: pair for node, pair in made.items() if pair}
+    if written and len(written) == len(made):
+        why = f"Folded into the {next(iter(written)).op_type} after it."
+        ops = tuple(op for _, ops in written.values() for op in ops)
+        fragments = {node: fragment for node, (fragment, _) in written.items()}
+        yield Patch("fused", why, ops, fragments, _redundant_pair(site, facts))
 
 
 def refusal(site: PadSite, facts: Facts) -> str | None:
     """Why a Pad that looks as if it could be folded is still there."""
-    if not (takers := _takers(site, facts)):
+    if not (consumers := _consumers(site, facts)):
         return None
     try:
-        _fused(site, facts)
+        _fuse(site, facts)
         why = "a target would get the result wrong, or run it worse"
     except _Refusal as reason:
         why = str(reason)
-    return f"It is not folded into the {takers[0].op_type} after it, since {why}."
+    return f"It is not folded into the {consumers[0].op_type} after it, since {why}."
 
 
-def _idle_pair(site: PadSite, facts: Facts) -> tuple[ir.Node, ...]:
+def _redundant_pair(site: PadSite, facts: Facts) -> tuple[ir.Node, ...]:
     """The Quantize and Dequantize that alone read the pad, if they change none of its values."""
-    grid, value, pair = facts.grid_of(site.source), site.output, list[ir.Node]()
-    for op in grids.OPS if keeps_to(grid, site.pad) else ():
+    params, value, pair = facts.quantisation_of(site.source), site.output, list[ir.Node]()
+    for op in quantisation.OPS if stays_representable(params, site.pad) else ():
         readers = [node for node, _ in value.uses()]
-        if [(n.op_type, facts.grid(n)) for n in readers] != [(op, grid)] or value.is_graph_output():
+        if [(n.op_type, facts.quantisation(n)) for n in readers] != [
+            (op, params)
+        ] or value.is_graph_output():
             return ()
         pair += readers
         value = readers[0].outputs[0]
     return tuple(pair)
 
 
-def _padded(site: PadSite, facts: Facts) -> ir.Value:
-    return (site.last, *_idle_pair(site, facts))[-1].outputs[0]
+def _padded_value(site: PadSite, facts: Facts) -> ir.Value:
+    return (site.last, *_redundant_pair(site, facts))[-1].outputs[0]
 
 
-def _takers(site: PadSite, facts: Facts) -> list[ir.Node]:
+def _consumers(site: PadSite, facts: Facts) -> list[ir.Node]:
     if not site.is_one_pad or site.pad.mode is not Mode.CONSTANT:
         return []
-    uses = _padded(site, facts).uses()
-    return [n for n, i in uses if n.op_type in _TAKERS and not (i or n.domain)]
+    uses = _padded_value(site, facts).uses()
+    return [n for n, i in uses if n.op_type in _CONSUMERS and not (i or n.domain)]
 
 
-def _fused(site: PadSite, facts: Facts) -> dict[ir.Node, Window]:
-    found = {node: _with_pad(site, window_of(node, facts), facts) for node in _takers(site, facts)}
-    padded = _padded(site, facts)
-    if found and (len(found) < len(padded.uses()) or padded.is_graph_output()):
+def _fuse(site: PadSite, facts: Facts) -> dict[ir.Node, Window]:
+    fused = {
+        node: _with_pad(site, window_of(node, facts), facts) for node in _consumers(site, facts)
+    }
+    padded = _padded_value(site, facts)
+    if fused and (len(fused) < len(padded.uses()) or padded.is_graph_output()):
         raise _Refusal("something else reads the padded tensor too")
-    return found
+    return fused
 
 
 def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
@@ -93,8 +99,8 @@ def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
         raise _Refusal("the op's own padding is malformed, or not known")
     if pad.shape is None or pad.dtype is None or 0 in pad.shape:
         raise _Refusal("its input is empty, or of unknown rank or type")
-    same = None if pad.is_fixed else _as_same(site, window, facts)
-    if not (pad.is_fixed or same) or pad.fill is None:
+    same = None if pad.has_constant_amounts else _as_same(site, window, facts)
+    if not (pad.has_constant_amounts or same) or pad.fill is None:
         raise _Refusal("its amounts or its fill are not constant")
     if any(axis.index < 2 or (axis.may_crop and not same) for axis in pad.axes):
         raise _Refusal("it crops, or pads the batch or the channels")
@@ -110,7 +116,12 @@ def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
         _require_plain_pool(window, fused)
     for axis in pad.axes:
         span = window.spans[axis.index - 2]
-        if axis.size is None and not axis.least and axis.fixed and span.length(sum(axis.fixed)) > 0:
+        if (
+            axis.size is None
+            and not axis.min_length
+            and axis.constant
+            and span.length(sum(axis.constant)) > 0
+        ):
             raise _Refusal("without --dim the axis may be empty, which only the Pad takes")
     return fused
 

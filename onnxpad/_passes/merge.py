@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxpad._edit.patch import Patch
-from onnxpad._meaning.op import OF_THE_PLACE, Around, Trait
+from onnxpad._meaning.op import OF_THE_PLACE, Surroundings, Trait
 from onnxpad._meaning.pad import LONGEST, Mode, Pad
 from onnxpad._passes.context import Context, Goal
 from onnxpad._passes.rewrite import as_patch, forms
@@ -26,22 +26,25 @@ def propose(site: PadSite, context: Context, goal: Goal) -> Iterator[Patch]:
         if not isinstance(first, PadSite) or not first.is_one_pad:
             break
         is_private = len(first.output.uses()) == 1 and not first.output.is_graph_output()
-        pad = combined(first.pad, both.pad)
+        pad = combine(first.pad, both.pad)
         if pad is None or not is_private or first.last.graph is not site.last.graph:
             break
         before = first.around.traits & {*OF_THE_PLACE, Trait.BESIDE_TRANSPOSE}
         both = replace(
-            first, nodes=(first.last, *both.nodes), pad=pad, around=site.around | Around(before)
+            first,
+            nodes=(first.last, *both.nodes),
+            pad=pad,
+            around=site.around | Surroundings(before),
         )
     if both is not site:
         for form in forms(both, context.facts, goal):
             yield replace(as_patch(both, form, context), absorbs=both.nodes[:-1])
 
 
-def combined(first: Pad, second: Pad) -> Pad | None:
+def combine(first: Pad, second: Pad) -> Pad | None:
     if (first.mode, first.fill) != (second.mode, second.fill) or first.fill is None:
         return None
-    if first.shape is None or not (first.is_fixed and second.is_fixed):
+    if first.shape is None or not (first.has_constant_amounts and second.has_constant_amounts):
         return None
     if not (first.axes and second.axes):
         return None  # it is removed instead
@@ -52,8 +55,8 @@ def combined(first: Pad, second: Pad) -> Pad | None:
             continue
         if first.mode not in (Mode.CONSTANT, Mode.EDGE) or earlier.may_crop or axis.may_crop:
             return None
-        assert earlier.fixed and axis.fixed
-        begin, end = (a + b for a, b in zip(earlier.fixed, axis.fixed, strict=True))
+        assert earlier.constant and axis.constant
+        begin, end = (a + b for a, b in zip(earlier.constant, axis.constant, strict=True))
         if max(begin, end) > LONGEST:
             return None
         axes[axis.index] = replace(earlier, begin=begin, end=end)

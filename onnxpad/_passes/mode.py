@@ -20,7 +20,7 @@ from onnxpad._analysis import symbols
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.editor import int64s
 from onnxpad._edit.names import EDITED
-from onnxpad._edit.patch import Patch, Piece
+from onnxpad._edit.patch import Fragment, Patch
 from onnxpad._files.convert import all_nodes, name_of
 from onnxpad._forms import windows
 from onnxpad._forms.catalogue import Form
@@ -30,7 +30,7 @@ from onnxpad._meaning.pad import Axis, Mode, Pad
 from onnxpad._meaning.window import Undefined, Window
 from onnxpad._passes import rewrite
 from onnxpad._passes.context import Context
-from onnxpad._passes.windows import piece as window_piece
+from onnxpad._passes.windows import fragment as window_fragment
 from onnxpad._read.axes import RESIZES, Axes, InputAxis, at_lengths
 from onnxpad._read.site import PadSite
 from onnxpad._read.windows import is_window, window_of
@@ -88,10 +88,10 @@ class _Changer:
 
     def _among(self, x: ir.Value | None, indices: Collection[int], *, is_spatial: bool) -> set[int]:
         """Those that are chosen. With no choice made, one that only looks spatial counts too."""
-        tracks = {i: self._axes.of(x, i) for i in indices}
-        if None in tracks.values() and not (self._is_any and is_spatial):
+        origins = {i: self._axes.of(x, i) for i in indices}
+        if None in origins.values() and not (self._is_any and is_spatial):
             raise _Left(_UNTRACED)
-        return {i for i, track in tracks.items() if not track or track.axis in self._chosen}
+        return {i for i, origin in origins.items() if not origin or origin.axis in self._chosen}
 
     def _pad(self, site: PadSite) -> Patch | None:
         pad, readers = site.pad, site.around.readers
@@ -117,12 +117,12 @@ class _Changer:
         y = _padded(b, crop(b, y, ours), rest.with_axes(a for a in pad.axes if a not in ours))
         patch = rewrite.as_patch(site, Form("", b.finish(y), (), None, None), self._context)
         [written] = patch.replacements.values()
-        assert isinstance(written, Piece)
+        assert isinstance(written, Fragment)
         return replace(self._patch(site.last, written), needs_first=patch.needs_first)
 
     def _is_spatial(self, x: ir.Value, index: int) -> bool:
-        track = self._axes.of(x, index)
-        return track is not None and track.axis in self._axes.spatial
+        origin = self._axes.of(x, index)
+        return origin is not None and origin.axis in self._axes.spatial
 
     def _window(self, node: ir.Node, window: Window) -> Patch | None:
         b, operands = windows.builder(
@@ -141,30 +141,33 @@ class _Changer:
             bare = windows.cropping(window, moved)
         else:
             others = [axis for axis in pad.axes if axis.index not in mine]
-            open_ended = pad.with_axes(axis for axis in others if not axis.fixed)
+            open_ended = pad.with_axes(axis for axis in others if not axis.constant)
             overhangs = any(s.ceil for i, s in enumerate(window.spans, 2) if i not in mine)
             if window.op == "AveragePool" and (
                 overhangs if window.counts_padding else open_ended.axes
             ):
                 raise _Left("its average on the other axes would change")
             y = _padded(b, y, replace(open_ended, fill=window.fill))
-            stated: Any = pad.with_axes(axis for axis in others if axis.fixed).amounts
+            stated: Any = pad.with_axes(axis for axis in others if axis.constant).amounts
             rank = len(window.shape)
             bare = window.with_pads([*stated[2:rank], *stated[rank + 2 :]], (None,) * rank)
         model = b.finish(*windows.operator(b, bare, y, operands))
         assert x is not None
         return self._patch(
-            node, window_piece(Form("", model, (), None, b.heir), window, node, x, self._facts)
+            node,
+            window_fragment(Form("", model, (), None, b.main_node), window, node, x, self._facts),
         )
 
     def _resize(self, node: ir.Node) -> Patch | None:
         facts, x, given = self._facts, node.inputs[0], self._facts.attributes(node)
-        kind, grid = given.get("mode", "nearest"), "asymmetric"
+        kind, coordinates = given.get("mode", "nearest"), "asymmetric"
         if facts.opset >= 11:
-            grid = given.get("coordinate_transformation_mode", "half_pixel")
+            coordinates = given.get("coordinate_transformation_mode", "half_pixel")
         rounds = facts.opset >= 11 and given.get("nearest_mode", "round").startswith("round")
         floors = facts.opset < 11 or given.get("nearest_mode") == "floor"
-        stays_inside = grid == "align_corners" or (floors if grid == "asymmetric" else rounds)
+        stays_inside = coordinates == "align_corners" or (
+            floors if coordinates == "asymmetric" else rounds
+        )
         is_clamped = not given.get("exclude_outside") and not given.get("antialias")
         if (kind == "nearest" and stays_inside) or (self._mode is Mode.EDGE and is_clamped):
             return None
@@ -176,8 +179,8 @@ class _Changer:
         ]
         if not (mine := self._among(x, changed, is_spatial=len(changed) >= self._rank)):
             return None
-        if grid in ("align_corners", "tf_crop_and_resize"):
-            raise _Left(f"with {grid} its samples depend on the whole length")
+        if coordinates in ("align_corners", "tf_crop_and_resize"):
+            raise _Left(f"with {coordinates} its samples depend on the whole length")
         b = Builder(facts.opset, facts[x].dtype and facts[x].dtype.numpy(), facts[x].shape)  # type: ignore[arg-type, union-attr]
         scales = {i: _scale(node, i, facts, self._fixed) for i in sorted(mine)}
         support = {"nearest": 1, "linear": 1}.get(kind, 2)
@@ -193,19 +196,19 @@ class _Changer:
         if _has_sizes(node, facts):
             listed = (axis % len(old) for axis in given.get("axes", range(len(old))))
             operands[3] = b.op("Add", operands[3], int64s(2 * cuts.get(i, 0) for i in listed))
-        heir = b.node(node.op_type, operands, given)
-        y = b.slice(heir.outputs[0], [(i, n, -n or END) for i, n in cuts.items()])
+        main_node = b.node(node.op_type, operands, given)
+        y = b.slice(main_node.outputs[0], [(i, n, -n or END) for i, n in cuts.items()])
         assert x is not None
-        patch = self._patch(node, Piece(b.finish(y).graph, {"x": x, **inputs}, heir))
+        patch = self._patch(node, Fragment(b.finish(y).graph, {"x": x, **inputs}, main_node))
         is_steady = all(_holds_at_every_size(node, *pair, facts) for pair in scales.items())
         return patch if is_steady else replace(patch, why=ONLY_AT_MULTIPLES)
 
     def _grown(self, b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
         return _padded(b, x, replace(pad, mode=self._mode, fill=b""))
 
-    def _patch(self, node: ir.Node, piece: Piece) -> Patch:
+    def _patch(self, node: ir.Node, fragment: Fragment) -> Patch:
         why = f"Its border is now {self._mode}."
-        return Patch("changed", why, (), {node: replace(piece, mark=EDITED)})
+        return Patch("changed", why, (), {node: replace(fragment, mark=EDITED)})
 
 
 def _padded(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:

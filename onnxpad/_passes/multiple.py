@@ -18,10 +18,10 @@ import onnx_ir as ir
 from onnxpad._analysis import sizes, symbols
 from onnxpad._analysis.values import Facts, axis_name
 from onnxpad._edit.names import EDITED
-from onnxpad._edit.patch import Change, Declaration, Detour, Piece
+from onnxpad._edit.patch import Adapter, Change, Declaration, Fragment
 from onnxpad._files.convert import all_nodes, label
 from onnxpad._forms.small_graph import Builder, Int
-from onnxpad._read.axes import Axes, InputAxis, Track, at_lengths
+from onnxpad._read.axes import Axes, AxisOrigin, InputAxis, at_lengths
 from onnxpad._report import OnnxPadError, printable
 
 LARGEST = 1 << 16
@@ -35,20 +35,20 @@ class Padding:
 
     multiple: int
     padded: Sequence[InputAxis]
-    crops: Mapping[tuple[int, int], Track]
+    crops: Mapping[tuple[int, int], AxisOrigin]
 
-    def surplus(self, track: Track, length: int) -> int:
+    def surplus(self, origin: AxisOrigin, length: int) -> int:
         """How many elements of such an output stand over padding alone."""
-        return math.floor(-length % self.multiple / track.step)
+        return math.floor(-length % self.multiple / origin.step)
 
 
 def plan(facts: Facts, axes: Axes, padded: Sequence[InputAxis], multiple: int | None) -> Padding:
     """With no `multiple`, the least that the graph needs. Raises if the graph takes none."""
     crops = {
-        (place, i): track
+        (place, i): origin
         for place, value in enumerate(facts.model.graph.outputs)
         for i in range(len(facts[value].dims or ()))
-        if (track := axes.of(value, i)) and track.axis in padded and value.producer()
+        if (origin := axes.of(value, i)) and origin.axis in padded and value.producer()
     }
     ample = math.lcm(*map(axes.stride, padded), multiple or 1)
     if ample > LARGEST:
@@ -83,20 +83,22 @@ def propose(facts: Facts, padding: Padding) -> Iterator[Change]:
             for i in range(rank)
         ]
         y = b.op("Pad", b.x, b.vector([0] * rank + ends), mode="edge")
-        yield Detour(value, Piece(b.finish(y).graph, {"x": value}, mark=EDITED), is_output=False)
+        yield Adapter(
+            value, Fragment(b.finish(y).graph, {"x": value}, mark=EDITED), is_output=False
+        )
     for value in dict.fromkeys(graph.outputs[place] for place, _ in padding.crops):
         b, inputs, cuts = Builder(facts.opset), {"x": value}, []
-        for (place, i), track in padding.crops.items():
+        for (place, i), origin in padding.crops.items():
             if place == list(graph.outputs).index(value):
-                inputs[name := f"input{i}"] = track.axis.value
+                inputs[name := f"input{i}"] = origin.axis.value
                 surplus = _surplus(
-                    b, b.length(b.input(name), track.axis.position), padding.multiple
+                    b, b.length(b.input(name), origin.axis.position), padding.multiple
                 )
                 cuts.append(
-                    (i, 0, b.compute("Sub", b.length(b.x, i), _scaled(b, surplus, track.step)))
+                    (i, 0, b.compute("Sub", b.length(b.x, i), _scaled(b, surplus, origin.step)))
                 )
-        piece = Piece(b.finish(b.slice(b.x, cuts)).graph, inputs, mark=EDITED)
-        yield Detour(value, piece, is_output=True)
+        fragment = Fragment(b.finish(b.slice(b.x, cuts)).graph, inputs, mark=EDITED)
+        yield Adapter(value, fragment, is_output=True)
     # A runtime takes axes of one name to be equally long, and those inside no longer are. The
     # cropped outputs have taken their names by now.
     for value in (value for node in all_nodes(facts.model) for value in node.outputs):
@@ -171,13 +173,15 @@ def _misfit(facts: Facts) -> str | None:
     return None
 
 
-def _in_proportion(facts: Facts, reference: Facts, crops: Mapping[tuple[int, int], Track]) -> bool:
+def _in_proportion(
+    facts: Facts, reference: Facts, crops: Mapping[tuple[int, int], AxisOrigin]
+) -> bool:
     """Whether each output is as long as the crop takes it to be."""
 
-    def excess(found: Facts, place: int, i: int, track: Track) -> int | None:
+    def excess(found: Facts, place: int, i: int, origin: AxisOrigin) -> int | None:
         size = (found[found.model.graph.outputs[place]].shape or [None] * (i + 1))[i]
-        length = (found[track.axis.value].shape or ())[track.axis.position] or 0
-        return None if size is None else size - math.ceil(length / track.step)
+        length = (found[origin.axis.value].shape or ())[origin.axis.position] or 0
+        return None if size is None else size - math.ceil(length / origin.step)
 
     pairs = ((excess(facts, *at, t), excess(reference, *at, t)) for at, t in crops.items())
     return all(a == b for a, b in pairs)

@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis.inference import schema
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.patch import Change, Operand, Opset, Patch, Piece
+from onnxpad._edit.patch import Change, Fragment, Operand, Opset, Patch
 from onnxpad._files.convert import all_nodes, label, subgraphs
 from onnxpad._forms.small_graph import Builder, Unavailable
 from onnxpad._report import OnnxPadError, printable
@@ -64,17 +64,17 @@ def propose(facts: Facts, opset: int, agree: Agree | None) -> Iterator[Change]:
         if schema(node.op_type, opset) is None:
             raise ConversionError(f"Opset {opset} has no {named}.")
         try:
-            piece = _by_rule(node, facts, steps, opset)
+            fragment = _by_rule(node, facts, steps, opset)
         except Unavailable:
-            piece = _by_converter(node, facts, opset, agree)
-            if piece is None:
+            fragment = _by_converter(node, facts, opset, agree)
+            if fragment is None:
                 how = "no comparison showed" if agree else "without verification nothing shows"
                 raise ConversionError(
                     f"{named} is defined in another way at opset {opset}, and {how} that it "
                     f"can be converted with its results unchanged."
                 ) from None
-        if piece is not None:
-            yield Patch("converted", f"Converted to opset {opset}.", (), {node: piece})
+        if fragment is not None:
+            yield Patch("converted", f"Converted to opset {opset}.", (), {node: fragment})
     yield Opset(opset)
 
 
@@ -83,12 +83,12 @@ def steps_of(node: ir.Node, start: int, opset: int) -> list[int]:
     if node.domain or is_pad(node) or schema(node.op_type, start) is None:
         return []
     between = range(min(start, opset) + 1, max(start, opset) + 1)
-    found = [v for v in between if (s := schema(node.op_type, v)) and s.since_version == v]
-    return found if opset > start else found[::-1]
+    versions = [v for v in between if (s := schema(node.op_type, v)) and s.since_version == v]
+    return versions if opset > start else versions[::-1]
 
 
 class _Draft:
-    """A node on its way: constants that have become inputs are arrays."""
+    """A node while it is being converted. An attribute that has become an input is an array."""
 
     def __init__(self, node: ir.Node, facts: Facts, opset: int) -> None:
         self.node, self.facts, self.rising = node, facts, opset > facts.opset
@@ -105,7 +105,7 @@ class _Draft:
         return array
 
 
-def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Piece | None:
+def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Fragment | None:
     """None if the node can stay. Raises Unavailable if no rule is known to be safe."""
     draft, op = _Draft(node, facts, opset), node.op_type
     old, new = schema(op, facts.opset), schema(op, opset)
@@ -132,7 +132,7 @@ def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Piece
     same = draft.given.keys() == before.keys() and all(
         v is before[k] for k, v in draft.given.items()
     )
-    return None if same_inputs and same and not draft.flattens else _written(draft, opset)
+    return None if same_inputs and same and not draft.flattens else _write_node(draft, opset)
 
 
 def _is_default(value: Any, attribute: Any) -> bool:
@@ -222,7 +222,7 @@ _RULES: dict[tuple[str, int], Callable[[_Draft], None]] = {
 }
 
 
-def _written(draft: _Draft, opset: int) -> Piece:
+def _write_node(draft: _Draft, opset: int) -> Fragment:
     b, node = Builder(opset), draft.node
     if any(subgraphs(node)) or None in draft.given.values():
         raise Unavailable
@@ -233,16 +233,16 @@ def _written(draft: _Draft, opset: int) -> Piece:
         b.input(f"in{i}") if isinstance(v, ir.Value) else v for i, v in enumerate(draft.inputs)
     ]
     if draft.flattens:
-        heir = b.node(node.op_type, [b.op("Flatten", inputs[0], **draft.given)], {"axis": 1})
+        main_node = b.node(node.op_type, [b.op("Flatten", inputs[0], **draft.given)], {"axis": 1})
         keep: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
-        outputs = [b.op("Reshape", heir.outputs[0], b.op("Shape", inputs[0]), **keep)]
+        outputs = [b.op("Reshape", main_node.outputs[0], b.op("Shape", inputs[0]), **keep)]
     else:
-        heir = b.node(node.op_type, inputs, draft.given, outputs=len(node.outputs))
-        outputs = [*heir.outputs]
-    return Piece(b.finish(*outputs).graph, bound, heir, _MARK)
+        main_node = b.node(node.op_type, inputs, draft.given, outputs=len(node.outputs))
+        outputs = [*main_node.outputs]
+    return Fragment(b.finish(*outputs).graph, bound, main_node, _MARK)
 
 
-def _by_converter(node: ir.Node, facts: Facts, opset: int, agree: Agree | None) -> Piece | None:
+def _by_converter(node: ir.Node, facts: Facts, opset: int, agree: Agree | None) -> Fragment | None:
     if agree is None or any(subgraphs(node)) or None in facts.attributes(node).values():
         return None
     graph, bound = onnx.GraphProto(name="one"), dict[str, Operand]()
@@ -273,5 +273,5 @@ def _by_converter(node: ir.Node, facts: Facts, opset: int, agree: Agree | None) 
     if not agree(before, after):
         return None
     converted = ir.from_proto(after).graph
-    heir = next((new for new in converted if new.op_type == node.op_type), None)
-    return Piece(converted, bound, heir, _MARK)
+    main_node = next((new for new in converted if new.op_type == node.op_type), None)
+    return Fragment(converted, bound, main_node, _MARK)

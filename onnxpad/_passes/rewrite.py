@@ -1,7 +1,8 @@
 """Proposes each form of a pad.
 
-A Pad node that is already in a form is left, in that form's turn. Padding written as other ops is
-left in the turn after the forms that are a Pad and have fewer nodes.
+The forms come in order of preference. If the site already has one of them, the proposal at that
+place is to leave it. Padding that is written as other ops ranks just below the forms that use a Pad
+and have fewer nodes.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ import onnx_ir as ir
 
 from onnxpad._analysis.symbols import bounds
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.patch import Operand, Outcome, Patch
+from onnxpad._edit.patch import Action, Operand, Patch
 from onnxpad._forms.catalogue import CUSTOM_OP, PAD_NODE_FORMS, Form, build, names_for
 from onnxpad._forms.quantised import with_pairs
-from onnxpad._meaning.op import Around, Trait
+from onnxpad._meaning.op import Surroundings, Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes.amounts import scalar
 from onnxpad._passes.context import Context, Goal, leave
-from onnxpad._read.pads import keeps_to
+from onnxpad._read.pads import stays_representable
 from onnxpad._read.site import PadSite
 
 
@@ -53,9 +54,11 @@ def forms(site: PadSite, facts: Facts, goal: Goal) -> Iterator[Form]:
     return filter(None, (build(name, pad, facts.opset, beyond) for name in names))
 
 
-def around(site: PadSite) -> Around:
+def around(site: PadSite) -> Surroundings:
     """What a form of the site will have around it, and must do."""
-    return site.around | Around(frozenset({Trait.MUST_TAKE_EMPTY} if takes_empty(site) else ()))
+    return site.around | Surroundings(
+        frozenset({Trait.MUST_TAKE_EMPTY} if takes_empty(site) else ())
+    )
 
 
 def takes_empty(site: PadSite) -> bool:
@@ -73,19 +76,26 @@ def as_patch(site: PadSite, form: Form, context: Context) -> Patch:
         inputs["amounts"], needs_first = context.amounts.vector(site)
     if site.fill is not None and form.reads("fill"):
         inputs["fill"] = scalar(site.fill, site.pad.dtype, context.facts)
-    outcome: Outcome = "custom_op" if form.name == CUSTOM_OP else "decomposed"
+    action: Action = "custom_op" if form.name == CUSTOM_OP else "decomposed"
     if form.name in PAD_NODE_FORMS:
-        outcome = "simplified" if all(map(is_pad, site.nodes)) else "recognised"
-    grid, readers = context.facts.grid_of(site.source), [node for node, _ in site.output.uses()]
-    if grid and keeps_to(grid, site.pad) and all(context.facts.grid(n) == grid for n in readers):
-        form = with_pairs(form, grid)
-    replacements = {site.last: form.piece(inputs, site.last)}
-    patch = Patch(outcome, f"Rewritten as {form.name}.", form.ops, replacements)
-    return replace(patch, needs_first=needs_first, least_length=form.least_length)
+        action = "simplified" if all(map(is_pad, site.nodes)) else "recognised"
+    params, readers = (
+        context.facts.quantisation_of(site.source),
+        [node for node, _ in site.output.uses()],
+    )
+    if (
+        params
+        and stays_representable(params, site.pad)
+        and all(context.facts.quantisation(n) == params for n in readers)
+    ):
+        form = with_pairs(form, params)
+    replacements = {site.last: form.fragment(inputs, site.last)}
+    patch = Patch(action, f"Rewritten as {form.name}.", form.ops, replacements)
+    return replace(patch, needs_first=needs_first, min_length=form.min_length)
 
 
 def _is_written_as(site: PadSite, form: Form, patch: Patch, facts: Facts) -> bool:
-    """But for a mode or a fill that is stated in one and left to its default in the other."""
+    """Whether the site already has this form. A default that is spelled out is no difference."""
     node, wanted = site.last, form.model.graph[0]
     if len(form.model.graph) > 1 or not is_pad(wanted) or node.domain != wanted.domain:
         return False

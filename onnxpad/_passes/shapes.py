@@ -17,7 +17,7 @@ from onnxpad._files.convert import walk
 
 
 def propose(facts: Facts, *, forget: bool = False) -> Iterator[Declaration]:
-    """With `forget`, no size is stated for a value inside the graph, since onnx disputes some.
+    """Declare the known sizes of the graph's values. With `forget`, declare none inside it.
 
     Functions are left alone: what holds for today's callers is not part of their meaning.
     """

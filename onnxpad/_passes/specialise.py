@@ -21,7 +21,10 @@ MOST_FUNCTIONS = 10_000
 
 
 def propose(facts: Facts, matters: Callable[[ir.Node], bool]) -> list[OwnFunction]:
-    """For the functions that hold a node that `matters`. Ask again until there are none."""
+    """Propose copies of the functions that hold a node that `matters`.
+
+    A copy makes new calls, so apply these and call again until nothing is proposed.
+    """
     callees = {f: {*map(facts.callee, walk(f.graph))} - {None} for f in facts.callers}
     holding: set[ir.Function | None] = set()
     for function in facts.callers:

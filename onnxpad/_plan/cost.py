@@ -51,10 +51,10 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
     }
     weights = [(harm, 1 if setting else 2) for harm, _, setting in harms]
     counts = Cost(*(sum(n for harm, n in weights if harm == name) for name in Cost._fields))
-    needs_length = patch.least_length is not None
-    if isinstance(site, PadSite) and site.least_length and not takes_short:
+    needs_length = patch.min_length is not None
+    if isinstance(site, PadSite) and site.min_length and not takes_short:
         # It never was a pad on a shorter axis, so that counts only if the user asks for one.
-        is_no_worse = (patch.least_length or 0) <= site.least_length
+        is_no_worse = (patch.min_length or 0) <= site.min_length
         needs_length = (needs_length or not patch.replacements) and (
             goal.any_size or not is_no_worse
         )

@@ -107,15 +107,15 @@ def _obstacle(site: Site, targets: Sequence[Target]) -> Iterator[Finding]:
 
 def _with_remedy(finding: Finding, site: Site, objection: Objection, *, fix_helps: bool) -> Finding:
     flags = " ".join('--runner "COMMAND"' if t == "runner" else f"-t {t}" for t in finding.targets)
-    remedy, least = _NO_REMEDY, lengths.to_avoid(site, objection)
+    remedy, minimum = _NO_REMEDY, lengths.to_avoid(site, objection)
     if objection.only_refuses_some:
-        remedy = f"Keep {least or 'the amounts within the axis'}, or run fix with --any-size."
+        remedy = f"Keep {minimum or 'the amounts within the axis'}, or run fix with --any-size."
     elif objection.op.type == CUSTOM_PAD:
         remedy = f"Run fix without --custom-op: onnxpad fix MODEL {flags}"
     elif fix_helps:
         remedy = f"Run: onnxpad fix MODEL {flags}"
-    if least and least.dims:
-        ranges = " ".join(f"--dim {name}={least.length}.." for name in least.dims)
-        remedy += f"\nIf you keep {least}, it cannot happen: say so with {ranges}"
-    length, dims = least or (None, ())
+    if minimum and minimum.dims:
+        ranges = " ".join(f"--dim {name}={minimum.length}.." for name in minimum.dims)
+        remedy += f"\nIf you keep {minimum}, it cannot happen: say so with {ranges}"
+    length, dims = minimum or (None, ())
     return replace(finding, remedy=remedy.replace("\n", " "), least_length=length, dims=dims)

@@ -12,14 +12,14 @@ from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._meaning.pad import Axis, Pad, why_invalid
 from onnxpad._read.site import PadSite, Site
 from onnxpad._targets import Objection
-from onnxpad._targets.conditions import least_length
+from onnxpad._targets.conditions import min_safe_length
 from onnxpad._targets.limit import Applies
 
 _ONE_BY_ONE = 64
 _FARTHEST = 1 << 24
 
 
-class Least(NamedTuple):
+class MinLength(NamedTuple):
     """The least length of the inputs' axes `dims`, or, with none, of the site's own axis."""
 
     length: int
@@ -29,25 +29,25 @@ class Least(NamedTuple):
         return f"{' and '.join(self.dims) or 'the axis'} at least {self.length} long"
 
 
-def for_axis(site: Site, length: int) -> Least:
+def for_axis(site: Site, length: int) -> MinLength:
     """What keeps each dynamic axis that the site pads at least `length` long."""
     found = _of_inputs(site, lambda pad: any(a.size < length for a in _dynamic(site, pad)))  # type: ignore[operator]
-    return found or Least(length)
+    return found or MinLength(length)
 
 
-def to_avoid(site: Site, objection: Objection) -> Least | None:
+def to_avoid(site: Site, objection: Objection) -> MinLength | None:
     """What keeps an objection that holds only on some inputs from applying, if a length does."""
     if objection.certain:
         return None
     if objection.least_input:
-        return Least(objection.least_input, _names(_inputs(site)))
+        return MinLength(objection.least_input, _names(_inputs(site)))
 
     def applies(pad: Pad) -> bool:
-        is_defined = not any(why_invalid(pad.mode, a.size, *a.fixed) for a in pad.axes)  # type: ignore[arg-type, misc]
+        is_defined = not any(why_invalid(pad.mode, a.size, *a.constant) for a in pad.axes)  # type: ignore[arg-type, misc]
         exact = replace(objection.op, pad=pad, shape=objection.op.shape)
         return is_defined and objection.limit.when(exact) is not Applies.NO
 
-    own = least_length(objection.op)
+    own = min_safe_length(objection.op)
     is_the_site = isinstance(site, PadSite) and objection.op.pad == site.pad
     return (_of_inputs(site, applies) if is_the_site else None) or (
         for_axis(site, own) if own else None
@@ -66,7 +66,7 @@ def _numbers(site: Site) -> list[Integer]:
         return list((site.sizes or ())[2:])
     rank, found = len(site.sizes), list[Integer]()
     for axis in site.pad.axes:
-        found += (site.sizes[axis.index], *(axis.fixed or site.amounts[axis.index :: rank]))
+        found += (site.sizes[axis.index], *(axis.constant or site.amounts[axis.index :: rank]))
     return found
 
 
@@ -80,7 +80,7 @@ def _names(leaves: list[Symbol]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(leaf.name) for leaf in leaves))
 
 
-def _of_inputs(site: Site, fails: Callable[[Pad], bool]) -> Least | None:
+def _of_inputs(site: Site, fails: Callable[[Pad], bool]) -> MinLength | None:
     """Short lengths are tried one by one. Beyond them, a longer one is taken to be no worse."""
     leaves, numbers = _inputs(site), _numbers(site)
     if not leaves or not isinstance(site, PadSite):
@@ -101,4 +101,4 @@ def _of_inputs(site: Site, fails: Callable[[Pad], bool]) -> Least | None:
     while low >= _ONE_BY_ONE and high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fails_at(middle) else (low, middle)
-    return Least(low + 1, _names(leaves))
+    return MinLength(low + 1, _names(leaves))

@@ -9,7 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxpad._edit.names import origin
-from onnxpad._edit.patch import Outcome
+from onnxpad._edit.patch import Action
 from onnxpad._meaning.op import Op
 from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import OPERATORS
@@ -23,7 +23,7 @@ from onnxpad._plan.rounds import WRAP_OPSET, Plan, would_wrap
 from onnxpad._read.site import PadSite, Site
 from onnxpad._report import Finding, Severity
 from onnxpad._targets import Objection, Target, objections_to
-from onnxpad._targets.conditions import OVERSIZE_REFLECT, least_length
+from onnxpad._targets.conditions import OVERSIZE_REFLECT, min_safe_length
 from onnxpad._targets.limit import Applies
 
 
@@ -49,18 +49,18 @@ def elsewhere(plan: Plan, goal: Goal) -> list[Finding]:
 
 def tally(sites: Sequence[Site], made: Sequence[Choice] | None, *, windows: bool) -> dict[str, int]:
     """How many pads, or windows, were found and, if there was a fix, what came of them."""
-    outcomes: dict[ir.Node, Outcome] = {
+    actions: dict[ir.Node, Action] = {
         site.last: "left" if site.obstacle else "kept"
         for site in sites
         if (site.last.op_type in OPERATORS) is windows and (site.obstacle or type(site) is not Site)
     }
     for choice in made or ():
-        if (choice.site.last.op_type in OPERATORS) is windows and choice.origin in outcomes:
-            outcomes[choice.origin] = choice.patch.outcome
+        if (choice.site.last.op_type in OPERATORS) is windows and choice.origin in actions:
+            actions[choice.origin] = choice.patch.action
         absorbed = (origin(node) for node in choice.patch.absorbs)
-        outcomes |= {node: "merged" for node in absorbed if node in outcomes and not windows}
-    counts = {} if made is None else dict(sorted(Counter(outcomes.values()).items()))
-    return {"found": len(outcomes), **counts}  # type: ignore[dict-item]
+        actions |= {node: "merged" for node in absorbed if node in actions and not windows}
+    counts = {} if made is None else dict(sorted(Counter(actions.values()).items()))
+    return {"found": len(actions), **counts}  # type: ignore[dict-item]
 
 
 def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
@@ -73,7 +73,7 @@ def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
     still = {(c.origin, objection.limit.cause) for c in plan.last for objection in c.objections}
     raised: list[tuple[Site, Sequence[Objection]]] = [
         *((site, objections_to(site.ops, goal.targets)) for site in plan.first),
-        *((choice.site, choice.lessons) for choice in (*plan.made, *plan.last)),
+        *((choice.site, choice.failed_trials) for choice in (*plan.made, *plan.last)),
     ]
     for site, objections in raised:
         for finding, _ in grouped(site, objections):
@@ -107,25 +107,25 @@ def _on_a_rewrite(choice: Choice, ops: Sequence[Op], goal: Goal) -> Iterator[Fin
     site, patch = choice.site, choice.patch
 
     def note(code: str, severity: Severity, length: int, cause: str, remedy: str) -> Finding:
-        least = lengths.for_axis(site, length)
-        cause, remedy = (text.format(least=least) for text in (cause, remedy))
+        minimum = lengths.for_axis(site, length)
+        cause, remedy = (text.format(minimum=minimum) for text in (cause, remedy))
         targets = tuple(map(str, goal.targets))
         return Finding(
-            code, severity, site.label, targets, cause, remedy, least.length, None, least.dims
+            code, severity, site.label, targets, cause, remedy, minimum.length, None, minimum.dims
         )
 
-    if patch.least_length:
+    if patch.min_length:
         cause = "These targets offer no way to write this pad for every length of its dynamic axis."
         remedy = "Keep {least}: below that the result is silently wrong."
-        yield note("short-input", "warning", patch.least_length, cause, remedy)
+        yield note("short-input", "warning", patch.min_length, cause, remedy)
     elif not isinstance(site, PadSite):
         return
-    elif site.least_length or _assumes_an_element(site):
+    elif site.min_length or _assumes_an_element(site):
         cause = "Its nodes were a pad only with {least}, as in torch."
         remedy = "Below that it is now a pad too, or raises, where it gave a smaller tensor."
-        yield note("assumed-length", "info", site.least_length or 1, cause, remedy)
+        yield note("assumed-length", "info", site.min_length or 1, cause, remedy)
     elif site.is_one_pad and _may_raise(site.ops) and not _may_raise(ops):
-        if length := least_length(site.ops[0]):
+        if length := min_safe_length(site.ops[0]):
             cause = (
                 "The original raised unless you kept {least}. The result reflects again and again."
             )
@@ -138,7 +138,7 @@ def _on_a_rewrite(choice: Choice, ops: Sequence[Op], goal: Goal) -> Iterator[Fin
 
 
 def _assumes_an_element(site: PadSite) -> bool:
-    may_be_empty = any(axis.size is None and not axis.least for axis in site.pad.axes)
+    may_be_empty = any(axis.size is None and not axis.min_length for axis in site.pad.axes)
     return may_be_empty and site.pad.mode is not Mode.CONSTANT and not site.is_one_pad
 
 

@@ -52,14 +52,14 @@ class Trials(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """`objections` are to `patch`. `lessons` are the failed trials of the patches passed over."""
+    """The patch chosen for a site. `failed_trials` are those of the patches passed over."""
 
     site: Site
     patch: Patch
     objections: tuple[Objection, ...]
     cost: Cost
     seen: tuple[Seen, ...] | None = None
-    lessons: tuple[Objection, ...] = ()
+    failed_trials: tuple[Objection, ...] = ()
 
     @property
     def origin(self) -> ir.Node:
@@ -114,7 +114,7 @@ class Planner:
         while (best := min(found, key=lambda choice: choice.cost)).seen is None:
             found[found.index(best)] = self._tried(best)
         failed = (s.objection for c in found if c is not best for s in c.seen or () if s.objection)
-        return replace(best, lessons=tuple(failed))
+        return replace(best, failed_trials=tuple(failed))
 
     def _proposals(self, site: Site) -> Iterator[Patch]:
         context, goal = self._context, self._goal

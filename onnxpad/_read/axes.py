@@ -40,7 +40,7 @@ class InputAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Track:
+class AxisOrigin:
     """One element along it stands for `step` elements of the input's axis."""
 
     axis: InputAxis
@@ -48,7 +48,7 @@ class Track:
 
 
 class _Part(NamedTuple):
-    track: Track | None
+    origin: AxisOrigin | None
     size: int | None
 
 
@@ -77,34 +77,34 @@ class Axes:
         self._open, self._facts = survey.facts, at_lengths(survey.facts, {})
         self._sources = {s.output: s.source for s in survey.sites if isinstance(s, PadSite)}
         self._layouts: dict[ir.Value, _Layout] = {}
-        self._tracks: dict[ir.Value, list[Track | None]] = {}
+        self._origins: dict[ir.Value, list[AxisOrigin | None]] = {}
         self._strides: dict[InputAxis, int] = {}
         self._worked: set[InputAxis] = set()
         graph = survey.facts.model.graph
         inputs = [value for value in graph.inputs if not value.is_initializer()]
         for value in inputs:
             sizes = enumerate(self._shape(value))
-            self._record(value, [[_Part(Track(InputAxis(value, i)), n)] for i, n in sizes])
+            self._record(value, [[_Part(AxisOrigin(InputAxis(value, i)), n)] for i, n in sizes])
         self._visit(graph)
         self.every = [InputAxis(v, i) for v in inputs for i in range(len(self._shape(v)))]
         self.spatial = self._with_namesakes(self._worked)
 
-    def of(self, value: ir.Value | None, axis: int) -> Track | None:
-        tracks = self._tracks.get(value, []) if value else []
-        return tracks[axis] if -len(tracks) <= axis < len(tracks) else None
+    def of(self, value: ir.Value | None, axis: int) -> AxisOrigin | None:
+        origins = self._origins.get(value, []) if value else []
+        return origins[axis] if -len(origins) <= axis < len(origins) else None
 
     def stride(self, axis: InputAxis) -> int:
         """The least shift along it that is a whole number of elements everywhere."""
         return self._strides.get(axis, 1)
 
-    def _with_namesakes(self, found: set[InputAxis]) -> list[InputAxis]:
+    def _with_namesakes(self, axes: set[InputAxis]) -> list[InputAxis]:
         """A mask that is only multiplied in has the axes of the image, under the same names."""
 
         def name(axis: InputAxis) -> object:
             size = axis.value.shape[axis.position] if axis.value.shape else None
             return getattr(size, "value", None) or axis
 
-        names = set(map(name, found))
+        names = set(map(name, axes))
         return [axis for axis in self.every if name(axis) in names]
 
     def _shape(self, value: ir.Value | None) -> Sequence[int | None]:
@@ -116,27 +116,27 @@ class Axes:
 
     def _record(self, value: ir.Value, layout: _Layout) -> None:
         """A function's values keep only the tracks on which all of its calls agree."""
-        self._layouts[value], tracks = layout, list(map(_track, layout))
-        for track in filter(None, tracks):
-            self._strides[track.axis] = math.lcm(self.stride(track.axis), track.step.numerator)
-        old = self._tracks.get(value, tracks)
-        pairs = zip(old, tracks, strict=True) if len(old) == len(tracks) else ()
-        self._tracks[value] = [a if a and b and a.axis == b.axis else None for a, b in pairs]
+        self._layouts[value], origins = layout, list(map(_origin, layout))
+        for origin in filter(None, origins):
+            self._strides[origin.axis] = math.lcm(self.stride(origin.axis), origin.step.numerator)
+        old = self._origins.get(value, origins)
+        pairs = zip(old, origins, strict=True) if len(old) == len(origins) else ()
+        self._origins[value] = [a if a and b and a.axis == b.axis else None for a, b in pairs]
 
     def _visit(self, graph: ir.Graph) -> list[_Layout]:
         for node in graph:
-            found: list[_Layout] = []
+            layouts: list[_Layout] = []
             if (function := self._facts.callee(node)) is not None:
                 for inner, outer in zip(function.inputs, node.inputs, strict=False):
                     self._record(inner, self._layout(outer))
-                found = self._visit(function.graph)
+                layouts = self._visit(function.graph)
             elif branches := [self._visit(inner) for inner in subgraphs(node)]:
                 if node.op_type == "If":
-                    found = [a if a == b else [] for a, b in zip(*branches, strict=False)]
+                    layouts = [a if a == b else [] for a, b in zip(*branches, strict=False)]
             elif node.inputs and node.op_type not in _MIX_THE_AXES:
                 with contextlib.suppress(*folding.CANNOT_FOLD):
-                    found = [self._output(node, value) for value in node.outputs]
-            for value, layout in zip(node.outputs, found, strict=False):
+                    layouts = [self._output(node, value) for value in node.outputs]
+            for value, layout in zip(node.outputs, layouts, strict=False):
                 self._record(value, layout)
         return [self._layout(value) for value in graph.outputs]
 
@@ -145,7 +145,7 @@ class Axes:
         x = self._layout(self._sources.get(y, node.inputs[0]))
         if op == "Concat" and y not in self._sources:
             x = max(
-                map(self._layout, node.inputs), key=lambda own: sum(map(bool, map(_track, own)))
+                map(self._layout, node.inputs), key=lambda own: sum(map(bool, map(_origin, own)))
             )
         resized = functools.partial(_resized, x, shape)
         if y in self._sources or op in _KEEP_THE_AXES:
@@ -179,7 +179,7 @@ class Axes:
         return self._broadcast(node, shape)
 
     def _worked_on(self, layout: _Layout, axes: Sequence[int]) -> _Layout:
-        self._worked.update(track.axis for i in axes if (track := _track(layout[i])))
+        self._worked.update(origin.axis for i in axes if (origin := _origin(layout[i])))
         return layout
 
     def _ratio(self, node: ir.Node, axis: int) -> Fraction | None:
@@ -195,17 +195,19 @@ class Axes:
         for value in reversed(node.inputs):
             own, sizes = self._layout(value), self._shape(value)
             for i in range(-len(own), 0) if len(sizes) == len(own) <= len(shape) else ():
-                if sizes[i] == shape[i] and any(part.track for part in own[i]):
+                if sizes[i] == shape[i] and any(part.origin for part in own[i]):
                     layout[i] = own[i]
         return layout
 
 
-def _track(parts: Sequence[_Part]) -> Track | None:
+def _origin(parts: Sequence[_Part]) -> AxisOrigin | None:
     """Each part after the first makes the axis finer, unless it is another axis of the input."""
     first, *finer = [part for part in parts if part.size != 1] or [*parts[:1], _Part(None, 1)]
-    if first.track is None or any(part.track or not part.size for part in finer):
+    if first.origin is None or any(part.origin or not part.size for part in finer):
         return None
-    return replace(first.track, step=first.track.step / math.prod(part.size or 1 for part in finer))
+    return replace(
+        first.origin, step=first.origin.step / math.prod(part.size or 1 for part in finer)
+    )
 
 
 def _resized(
@@ -216,8 +218,8 @@ def _resized(
     def one(parts: list[_Part], size: int | None, step: Fraction | None) -> list[_Part]:
         if step == 1 and size == math.prod(part.size or 0 for part in parts):
             return parts
-        track = _track(parts)
-        return [_Part(replace(track, step=track.step * step) if track and step else None, size)]
+        origin = _origin(parts)
+        return [_Part(replace(origin, step=origin.step * step) if origin and step else None, size)]
 
     sizes = shape or [None] * len(x)
     pairs = enumerate(zip(x, sizes, strict=True))
@@ -231,13 +233,13 @@ def _reshaped(x: _Layout, shape: Sequence[int | None]) -> _Layout:
     for size in shape:
         parts, left = [], size
         while left != 1:
-            track, length = pending.pop()
+            origin, length = pending.pop()
             if not left or not length or max(left, length) % min(left, length):
                 return []
             if length > left:
                 pending.append(_Part(None, rest := length // left))
-                track, length = track and replace(track, step=track.step * rest), left
-            parts.append(_Part(track, length))
+                origin, length = origin and replace(origin, step=origin.step * rest), left
+            parts.append(_Part(origin, length))
             left //= length
         layout.append(parts or [_Part(None, 1)])
     return layout

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis import folding, symbols
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._meaning.op import CUSTOM_PAD, OF_THE_PLACE, Around, Op, Trait
+from onnxpad._meaning.op import CUSTOM_PAD, OF_THE_PLACE, Op, Surroundings, Trait
 from onnxpad._meaning.pad import LONGEST, Array, RunTime, decode_fill
 from onnxpad._meaning.window import OPERATORS
 from onnxpad._read import pads
@@ -30,16 +30,16 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 
 def data_nodes(nodes: Collection[ir.Node], output: ir.Value) -> list[ir.Node]:
     """Those of `nodes` that the data passes through on its way to `output`."""
-    inside, found, pending = set(nodes), set(), [output]
+    inside, reached, pending = set(nodes), set(), [output]
     while pending:
         node = pending.pop().producer()
-        if node in inside and node not in found and node.op_type != "Constant":
-            found.add(node)
+        if node in inside and node not in reached and node.op_type != "Constant":
+            reached.add(node)
             pending += data_inputs(node)
-    return [node for node in nodes if node in found]
+    return [node for node in nodes if node in reached]
 
 
-def describe(node: ir.Node, facts: Facts, beyond: Around, end: ir.Value) -> Op:
+def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -> Op:
     """The node is part of a site, or of a form that is not in place yet, whose output is `end`."""
     first = facts[node.inputs[0]]
     dtype = first.dtype
@@ -56,7 +56,7 @@ def describe(node: ir.Node, facts: Facts, beyond: Around, end: ir.Value) -> Op:
         return Op(node.op_type, facts.opset, name, first.shape, traits, count)
     pad, output = pads.read(node, facts)[1], node.outputs[0]
     near = _neighbours(node.inputs[0], output, facts)
-    near |= beyond if end in _aliases(output, facts) else Around()
+    near |= beyond if end in _aliases(output, facts) else Surroundings()
     traits |= near.traits | {*_spelling(node, facts)} | beyond.traits & {Trait.MUST_TAKE_EMPTY}
     if pad and any(isinstance(a, RunTime) and a.from_data for a in pad.amounts):
         traits |= {Trait.FROM_DATA}
@@ -66,24 +66,24 @@ def describe(node: ir.Node, facts: Facts, beyond: Around, end: ir.Value) -> Op:
     return Op(op_type, facts.opset, name, shape, traits, pad=pad, readers=near.readers)
 
 
-def around(site: Site, facts: Facts) -> Around:
+def around(site: Site, facts: Facts) -> Surroundings:
     """What a runtime will find of the site's place, and its optimiser on either side."""
     place = {
         Trait.IN_FUNCTION: site.last.graph in facts.in_functions,
         Trait.MADE_BY_TORCH: facts.model.producer_name == "pytorch",
         Trait.CONSTANT_DATA: facts.is_constant(site.source),
     }
-    found = Around(frozenset(trait for trait, holds in place.items() if holds))
+    surroundings = Surroundings(frozenset(trait for trait, holds in place.items() if holds))
     if site.last.op_type in OPERATORS:
-        return found
-    return found | _neighbours(site.source, site.output, facts)
+        return surroundings
+    return surroundings | _neighbours(site.source, site.output, facts)
 
 
 def readers_of(value: ir.Value, facts: Facts) -> list[ir.Node]:
     return [reader for alias in _aliases(value, facts) for reader, _ in alias.uses()]
 
 
-def _neighbours(source: ir.Value | None, output: ir.Value, facts: Facts) -> Around:
+def _neighbours(source: ir.Value | None, output: ir.Value, facts: Facts) -> Surroundings:
     traits, readers = set(), set()
     if source is not None and (producer := source.producer()) and producer.op_type == "Transpose":
         traits.add(Trait.BESIDE_TRANSPOSE)
@@ -94,28 +94,28 @@ def _neighbours(source: ir.Value | None, output: ir.Value, facts: Facts) -> Arou
             traits.add(Trait.FEEDS_CONV_WEIGHT)
         elif not index and (window := window_of(reader, facts)) is not None:
             readers.add(window)
-    return Around(frozenset(traits), frozenset(readers))
+    return Surroundings(frozenset(traits), frozenset(readers))
 
 
 def _aliases(value: ir.Value, facts: Facts) -> list[ir.Value]:
     """The value, and those that it becomes once functions are inlined and no-ops removed."""
-    found = [value]
-    for alias in found:
-        if len(found) > _FARTHEST:
+    aliases = [value]
+    for alias in aliases:
+        if len(aliases) > _FARTHEST:
             break
         for reader, index in alias.uses():
             if (function := facts.callee(reader)) is not None:
-                found += function.inputs[index : index + 1]
+                aliases += function.inputs[index : index + 1]
             elif reader.op_type in TRANSPARENT and index == 0:
-                found += reader.outputs[:1]
+                aliases += reader.outputs[:1]
         if alias.is_graph_output():
             function = facts.in_functions.get(alias.graph)  # type: ignore[arg-type]
             for index in (
                 i for i, v in enumerate(function.outputs if function else ()) if v is alias
             ):
                 calls = facts.callers[function]  # type: ignore[index]
-                found += (call.outputs[index] for call in calls if index < len(call.outputs))
-    return found
+                aliases += (call.outputs[index] for call in calls if index < len(call.outputs))
+    return aliases
 
 
 def _spelling(node: ir.Node, facts: Facts) -> Iterator[Trait]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis.folding import INDEX_BITS
-from onnxpad._analysis.grids import Grid
+from onnxpad._analysis.quantisation import Quantisation
 from onnxpad._analysis.symbols import Integer, Symbol, bounds
 from onnxpad._analysis.values import Facts
 from onnxpad._files.convert import label
@@ -100,8 +100,8 @@ def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
     for axis in pad.axes:
         if (
             axis.size is not None
-            and axis.fixed
-            and (why := why_invalid(mode, axis.size, *axis.fixed))
+            and axis.constant
+            and (why := why_invalid(mode, axis.size, *axis.constant))
         ):
             if node.graph is not facts.model.graph:  # it may lie in a branch that never runs
                 return Site(
@@ -128,7 +128,7 @@ def read_centred(node: ir.Node, facts: Facts) -> Site | None:
 
 
 def _site(
-    node: ir.Node, blank: Pad, pairs: Mapping[int, tuple[Integer, Integer]], facts: Facts
+    node: ir.Node, template: Pad, pairs: Mapping[int, tuple[Integer, Integer]], facts: Facts
 ) -> PadSite:
     source, keys = node.inputs[0], dict[Symbol, int]()
     assert source is not None
@@ -136,15 +136,17 @@ def _site(
 
     def axis(i: int) -> Axis:
         begin, end = (_amount(node, amount, keys) for amount in pairs[i])
-        return Axis(i, blank.shape[i] if blank.shape else None, begin, end, least(dims, i))
+        return Axis(
+            i, template.shape[i] if template.shape else None, begin, end, min_length(dims, i)
+        )
 
-    pad = blank.with_axes(map(axis, sorted(pairs)))
+    pad = template.with_axes(map(axis, sorted(pairs)))
     ordered = tuple(pairs.get(i, (0, 0))[side] for side in (0, 1) for i in pad.listed_axes)
     is_ours = bool(node.domain)
     return PadSite(nodes=(node,), source=source, pad=pad, amounts=ordered, takes_short=is_ours)
 
 
-def least(dims: Sequence[Integer] | None, index: int) -> int:
+def min_length(dims: Sequence[Integer] | None, index: int) -> int:
     """The least length of a dynamic axis."""
     return 0 if not dims or isinstance(dims[index], int) else max(bounds(dims[index])[0], 0)
 
@@ -192,8 +194,8 @@ def _invalid(node: ir.Node, why: str) -> OnnxPadError:
     return OnnxPadError(f"The {node.op_type} '{printable(label(node))}' is invalid: {why}.")
 
 
-def keeps_to(grid: Grid | None, pad: Pad) -> bool:
-    """Whether padding data that lies on the grid gives data that does."""
-    if grid is None or pad.fill is None or pad.dtype is None:
+def stays_representable(params: Quantisation | None, pad: Pad) -> bool:
+    """Whether the pad adds only values that this scale and zero point can represent."""
+    if params is None or pad.fill is None or pad.dtype is None:
         return False
-    return grid.holds(decode_fill(pad.fill, pad.dtype))
+    return params.holds(decode_fill(pad.fill, pad.dtype))

@@ -18,17 +18,17 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxpad._analysis import folding, grids
+from onnxpad._analysis import folding, quantisation
 from onnxpad._analysis.symbols import Symbol
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.names import MARK
 from onnxpad._files.convert import name_of
 from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad, Shape
-from onnxpad._read import runs
+from onnxpad._read import segments
 from onnxpad._read.constant_blocks import Blocks
 from onnxpad._read.describe import data_inputs
-from onnxpad._read.pads import keeps_to, least
-from onnxpad._read.runs import Untraceable
+from onnxpad._read.pads import min_length, stays_representable
+from onnxpad._read.segments import Untraceable
 from onnxpad._read.site import PadSite
 from onnxpad._read.tracing import MOVES, Tracer, View
 
@@ -39,13 +39,13 @@ _ENDS = ("Concat", "Slice", "Gather", "GatherND", "ScatterND", "Transpose")
 
 
 def recognise(nodes: Sequence[ir.Node], facts: Facts) -> list[PadSite]:
-    """`nodes` are all of the model's, in order."""
-    search, taken, found = _Search(nodes, facts), set[ir.Node](), []
+    """Find the pads among `nodes`, which are all the nodes of the model, in order."""
+    search, taken, sites = _Search(nodes, facts), set[ir.Node](), []
     for node in reversed(nodes):
         if node.op_type in _ENDS and node not in taken and (site := search.ending_at(node)):
             taken.update(site.nodes)
-            found.append(site)
-    return found
+            sites.append(site)
+    return sites
 
 
 class _Search:
@@ -97,7 +97,7 @@ class _Search:
         fact = self._facts[source]
         if fact.dtype is None or fact.shape is None:
             return None
-        sizes = [runs.stand_in(i) if n is None else n for i, n in enumerate(fact.shape)]
+        sizes = [segments.stand_in(i) if n is None else n for i, n in enumerate(fact.shape)]
         tracer = Tracer(self._facts, self._blocks, source, sizes)
         try:
             pad = _as_pad(tracer.through(nodes), sizes, Pad(Mode.EDGE, None, fact.shape, ()))
@@ -109,12 +109,12 @@ class _Search:
         pad = replace(pad, dtype=fact.dtype.numpy(), fill=fill)
         if not self._pairs_are_idle(source, nodes, pad):
             return None
-        pad = pad.with_axes(replace(a, least=least(fact.dims, a.index)) for a in pad.axes)
+        pad = pad.with_axes(replace(a, min_length=min_length(fact.dims, a.index)) for a in pad.axes)
         assumed = None
-        if tracer.ruler.least or any(axis.size is None for axis in pad.axes):
+        if tracer.comparer.min_length or any(axis.size is None for axis in pad.axes):
             # Joining runs looks up to three positions into each.
-            proven = max(tracer.ruler.least, *map(int, pad.amounts)) + 4  # type: ignore[arg-type]
-            assumed = self._least_length(source, nodes, pad, proven)
+            proven = max(tracer.comparer.min_length, *map(int, pad.amounts)) + 4  # type: ignore[arg-type]
+            assumed = self._min_length(source, nodes, pad, proven)
             if assumed is not None and assumed > 2 * sum(pad.amounts) + 4:  # type: ignore[arg-type]
                 return None  # its slices are much longer than a pad's would be
         blocks = (self._blocks.makers(value) or () for n in nodes for value in data_inputs(n))
@@ -126,27 +126,32 @@ class _Search:
             nodes=tuple(everything),
             source=source,
             pad=pad,
-            least_length=assumed,
+            min_length=assumed,
             takes_short=takes_short,
         )
 
     def _pairs_are_idle(self, source: ir.Value, nodes: list[ir.Node], pad: Pad) -> bool:
         """Whether no Quantize or Dequantize among the nodes changes a value."""
-        facts, between = self._facts, [node for node in nodes if node.op_type in grids.OPS]
+        facts, between = self._facts, [node for node in nodes if node.op_type in quantisation.OPS]
         if not between:
             return True
-        grid, is_float = (
-            facts.grid_of(source),
+        params, is_float = (
+            facts.quantisation_of(source),
             facts[nodes[-1].outputs[0]].dtype == ir.DataType.FLOAT,
         )
         return (
-            is_float and keeps_to(grid, pad) and all(facts.grid(node) == grid for node in between)
+            is_float
+            and stays_representable(params, pad)
+            and all(facts.quantisation(node) == params for node in between)
         )
 
-    def _least_length(
+    def _min_length(
         self, source: ir.Value, nodes: list[ir.Node], pad: Pad, proven: int
     ) -> int | None:
-        """Below the length that the stand-in proves, each is tried. None if all are right."""
+        """The shortest axis on which the nodes equal the pad, or None if they always do.
+
+        Tracing has shown it from the length `proven` upwards. Shorter lengths are tried one by one.
+        """
         shortest = proven
         while shortest > max(proven - _MOST_LENGTHS, 1):
             if not self._holds_at(shortest - 1, source, nodes, pad):
@@ -156,15 +161,15 @@ class _Search:
 
     def _holds_at(self, length: int, source: ir.Value, nodes: list[ir.Node], pad: Pad) -> bool:
         sizes = [length if size is None else size for size in pad.shape or ()]
-        amounts = {axis.index: axis.fixed or (0, 0) for axis in pad.axes}
+        amounts = {axis.index: axis.constant or (0, 0) for axis in pad.axes}
         try:
             view = Tracer(self._facts, self._blocks, source, sizes).through(nodes)
             wanted = [
-                runs.padded(pad.mode, n, *amounts.get(i, (0, 0))) for i, n in enumerate(sizes)
+                segments.padded(pad.mode, n, *amounts.get(i, (0, 0))) for i, n in enumerate(sizes)
             ]
         except Untraceable:
             return False
-        return [*view.lines] == wanted
+        return [*view.index_maps] == wanted
 
 
 def _moves_data(node: ir.Node) -> bool:
@@ -189,24 +194,26 @@ def _may_have_grown(before: Shape | None, after: Shape | None) -> bool:
     )
 
 
-def _as_pad(view: View, sizes: Sequence[int], blank: Pad) -> Pad | None:
+def _as_pad(view: View, sizes: Sequence[int], template: Pad) -> Pad | None:
     """The pad that the view is, in the first mode that suits all its axes."""
-    if view.order != tuple(range(len(sizes))) or blank.shape is None:
+    if view.order != tuple(range(len(sizes))) or template.shape is None:
         return None
     changed = [
-        i for i, n in enumerate(sizes) if view.lines[i] != runs.padded(Mode.CONSTANT, n, 0, 0)
+        i
+        for i, n in enumerate(sizes)
+        if view.index_maps[i] != segments.padded(Mode.CONSTANT, n, 0, 0)
     ]
     for mode in ONNX_MODES if changed else ():
-        found = {i: runs.amounts_of(view.lines[i], mode, sizes[i]) for i in changed}
-        if None not in found.values():
-            axes = (Axis(i, blank.shape[i], *ends) for i, ends in found.items() if ends)
-            return replace(blank, mode=mode).with_axes(axes)
+        amounts = {i: segments.amounts_of(view.index_maps[i], mode, sizes[i]) for i in changed}
+        if None not in amounts.values():
+            axes = (Axis(i, template.shape[i], *ends) for i, ends in amounts.items() if ends)
+            return replace(template, mode=mode).with_axes(axes)
     return None
 
 
 def _only_repeats(pad: Pad) -> bool:
     def repeats(axis: Axis) -> bool:
-        whole = axis.size and axis.fixed and not any(n % axis.size for n in axis.fixed)
+        whole = axis.size and axis.constant and not any(n % axis.size for n in axis.constant)
         return bool(whole) and (pad.mode is Mode.WRAP or axis.size == 1)
 
     return pad.mode is not Mode.CONSTANT and all(map(repeats, pad.axes))

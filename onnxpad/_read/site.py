@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis.symbols import Integer
 from onnxpad._analysis.values import is_pad
-from onnxpad._meaning.op import Around, Op
+from onnxpad._meaning.op import Op, Surroundings
 from onnxpad._meaning.pad import Pad
 from onnxpad._meaning.window import Window
 
@@ -26,7 +26,7 @@ class Site:
     obstacle: str | None = None
     label: str = ""
     sizes: tuple[Integer, ...] | None = None
-    around: Around = field(default_factory=Around)
+    around: Surroundings = field(default_factory=Surroundings)
     ops: tuple[Op, ...] = ()
 
     @property
@@ -46,14 +46,15 @@ class Site:
 class PadSite(Site):
     """`amounts` are in the order of `Pad.amounts`, and `fill` is a run-time fill.
 
-    A pad that was recognised in other ops equals them from `least_length` on. It
-    `takes_short` axes if they repeat a border as often as it takes, which a Pad may not.
+    A pad that was recognised in other ops equals those ops on axes of `min_length` or longer.
+    `takes_short` says that the nodes also run on an axis shorter than the border, which a Pad node
+    may refuse.
     """
 
     pad: Pad
     amounts: tuple[Integer, ...] = ()
     fill: ir.Value | None = None
-    least_length: int | None = None
+    min_length: int | None = None
     takes_short: bool = False
 
 

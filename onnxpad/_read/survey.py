@@ -30,18 +30,18 @@ class Survey:
 def survey(model: ir.Model, weights: Weights, ranges: Ranges | None = None) -> Survey:
     facts = Facts(model, weights, ranges)
     nodes = list(all_nodes(model))
-    found = {node: site for node in nodes if (site := _single(node, facts))}
+    sites = {node: site for node in nodes if (site := _single(node, facts))}
     longer = recognise(nodes, facts)
     if any(node.op_type == "Compress" for node in nodes):
-        starts = [site for site in found.values() if isinstance(site, PadSite) and site.is_one_pad]
-        longer += filter(None, (symmetric.starting_at(s, found, facts) for s in starts))
+        starts = [site for site in sites.values() if isinstance(site, PadSite) and site.is_one_pad]
+        longer += filter(None, (symmetric.starting_at(s, sites, facts) for s in starts))
     for site in longer:
         for node in site.nodes:
-            found.pop(node, None)
-        found[site.last] = site
-    taken = {node for site in found.values() for node in site.nodes}
-    found.update((site.last, site) for site in _our_other_nodes(nodes, taken))
-    return Survey(facts, [_described(found[node], facts) for node in nodes if node in found])
+            sites.pop(node, None)
+        sites[site.last] = site
+    taken = {node for site in sites.values() for node in site.nodes}
+    sites.update((site.last, site) for site in _our_other_nodes(nodes, taken))
+    return Survey(facts, [_describe_site(sites[node], facts) for node in nodes if node in sites])
 
 
 def _single(node: ir.Node, facts: Facts) -> Site | None:
@@ -65,7 +65,7 @@ def _our_other_nodes(nodes: Sequence[ir.Node], taken: set[ir.Node]) -> Iterator[
             yield Site(nodes=tuple(rest), source=(computed or data_inputs(rest[0]))[0])
 
 
-def _described(site: Site, facts: Facts) -> Site:
+def _describe_site(site: Site, facts: Facts) -> Site:
     beyond = around(site, facts)
     moving = data_nodes(site.nodes, site.output) if isinstance(site, PadSite) else site.nodes
     ops = tuple(describe(node, facts, beyond, site.output) for node in moving)

@@ -33,18 +33,18 @@ def starting_at(first: PadSite, pads: Mapping[ir.Node, Site], facts: Facts) -> P
         if node is None or node.domain or not isinstance(index, int) or len(node.inputs) != 2:
             return None
         axis = left.pop(index % len(first.pad.shape), None)
-        if axis is None or not axis.fixed or axis.may_crop or not _drops_both(node, axis, facts):
+        if axis is None or not axis.constant or axis.may_crop or not _drops_both(node, axis, facts):
             return None
-        size, least = first.pad.shape[axis.index], max(axis.fixed)
-        if size is not None and size < least:  # the dots would be reflected too
+        size, min_length = first.pad.shape[axis.index], max(axis.constant)
+        if size is not None and size < min_length:  # the dots would be reflected too
             return None
         nodes.append(node)
-        axes.append(replace(axis, size=size, least=least))
-    widest = max(axis.least for axis in axes)
+        axes.append(replace(axis, size=size, min_length=min_length))
+    widest = max(axis.min_length for axis in axes)
     pad = replace(first.pad, mode=Mode.SYMMETRIC if widest > 1 else Mode.EDGE, fill=b"")
-    assumed = max((axis.least for axis in axes if axis.size is None), default=None)
+    assumed = max((axis.min_length for axis in axes if axis.size is None), default=None)
     return PadSite(
-        nodes=tuple(nodes), source=first.source, pad=pad.with_axes(axes), least_length=assumed
+        nodes=tuple(nodes), source=first.source, pad=pad.with_axes(axes), min_length=assumed
     )
 
 
@@ -56,9 +56,9 @@ def _only_reader(value: ir.Value) -> ir.Node | None:
 
 def _drops_both(compress: ir.Node, axis: Axis, facts: Facts) -> bool:
     """Whether the mask is false at the two dots alone: as a constant, or as ones written over."""
-    assert axis.fixed
+    assert axis.constant
     data, mask = compress.inputs
-    dots, dims = [axis.fixed[0], -axis.fixed[1] - 1], facts[data].dims
+    dots, dims = [axis.constant[0], -axis.constant[1] - 1], facts[data].dims
     if mask is None or dims is None or facts[mask].dims != (dims[axis.index],):
         return False
     if (stored := facts.stored(mask, MOST_READ)) is not None:

@@ -14,36 +14,39 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import folding, grids
+from onnxpad._analysis import folding, quantisation
 from onnxpad._analysis.symbols import ARITHMETIC, Integer, Symbol, difference
 from onnxpad._analysis.values import Facts
 from onnxpad._meaning.pad import FILL, Array
-from onnxpad._read import runs
+from onnxpad._read import segments
 from onnxpad._read.constant_blocks import Blocks
 from onnxpad._read.describe import data_inputs
-from onnxpad._read.runs import Line, Ruler, Run, Untraceable, is_plain, length_of
+from onnxpad._read.segments import Comparer, IndexMap, Segment, Untraceable, is_plain, length_of
 
 
 @dataclass(frozen=True)
 class View:
-    """A line for each axis of the source, and which of them each axis of this tensor shows.
+    """An index map for each axis of the source, and which of them each axis of this tensor has.
 
-    An axis that was squeezed away keeps its line, of one position. An element is the fill if any
-    of its lines says so.
+    An axis that was squeezed away keeps its map, of one position. An element is the fill if any
+    of its maps says so.
     """
 
-    lines: tuple[Line, ...]
+    index_maps: tuple[IndexMap, ...]
     order: tuple[int, ...]
 
-    def line(self, axis: int) -> Line:
-        return self.lines[self.order[axis]]
+    def index_map(self, axis: int) -> IndexMap:
+        return self.index_maps[self.order[axis]]
 
     def size(self, axis: int) -> int:
-        return length_of(self.line(axis))
+        return length_of(self.index_map(axis))
 
-    def with_line(self, axis: int, line: Line) -> View:
+    def with_index_map(self, axis: int, index_map: IndexMap) -> View:
         changed = self.order[axis]
-        return replace(self, lines=(*self.lines[:changed], line, *self.lines[changed + 1 :]))
+        return replace(
+            self,
+            index_maps=(*self.index_maps[:changed], index_map, *self.index_maps[changed + 1 :]),
+        )
 
 
 class Tracer:
@@ -52,12 +55,12 @@ class Tracer:
     def __init__(
         self, facts: Facts, blocks: Blocks, source: ir.Value, sizes: Sequence[int]
     ) -> None:
-        self.ruler = Ruler()
+        self.comparer = Comparer()
         self.fill: bytes | None = None
         self._facts, self._blocks = facts, blocks
         self._views: dict[ir.Value, View] = {}
         self._lengths: dict[Integer, int] = {}
-        whole = tuple(runs.join([Run(0, size, 1)]) for size in sizes)
+        whole = tuple(segments.join([Segment(0, size, 1)]) for size in sizes)
         self._record(source, View(whole, tuple(range(len(sizes)))))
 
     def through(self, nodes: Sequence[ir.Node]) -> View:
@@ -92,9 +95,9 @@ class Tracer:
                 return length + gap
         a, b = map(self._number, value.operands)
         if value.op == "Mod" and not is_plain(b) and is_plain(a // b):
-            self.ruler.clamp(a % b, 0, b - 1)
+            self.comparer.clamp(a % b, 0, b - 1)
         elif value.op in ("Max", "Min"):
-            self.ruler.at_most(a, b)
+            self.comparer.at_most(a, b)
         elif value.op not in ("Add", "Sub") and not (is_plain(a) and is_plain(b)):
             raise Untraceable
         return int(ARITHMETIC[value.op](a, b))
@@ -104,7 +107,7 @@ class Tracer:
         if value is None:
             return None
         array = self._facts[value].content
-        array = self._facts.stored(value, runs.MOST_LISTED) if array is None else array
+        array = self._facts.stored(value, segments.MOST_LISTED) if array is None else array
         if array is None or array.dtype.kind not in "Oi":
             raise Untraceable
         return np.array([*map(self._number, array.ravel().tolist())], object).reshape(array.shape)
@@ -112,32 +115,32 @@ class Tracer:
     def _operands(self, node: ir.Node) -> list[Any]:
         return [None, *map(self._operand, node.inputs[1:])]
 
-    def _take(self, view: View, axis: int, positions: Line) -> View:
-        return view.with_line(axis, self.ruler.take(view.line(axis), positions))
+    def _take(self, view: View, axis: int, positions: IndexMap) -> View:
+        return view.with_index_map(axis, self.comparer.take(view.index_map(axis), positions))
 
     def _joined(self, parts: Sequence[ir.Value], axis: int) -> tuple[View, list[int]]:
         """The parts end to end along `axis`, and the length of each."""
         views = [self._views[part] for part in parts if part in self._views]
-        if len({view.with_line(axis, ()) for view in views}) != 1:
+        if len({view.with_index_map(axis, ()) for view in views}) != 1:
             raise Untraceable
         pieces = [
-            self._views[part].line(axis) if part in self._views else self._block(part, axis)
+            self._views[part].index_map(axis) if part in self._views else self._block(part, axis)
             for part in parts
         ]
-        self.ruler.spend(sum(map(len, pieces)))
-        line = runs.join(run for piece in pieces for run in piece)
-        return views[0].with_line(axis, line), [*map(length_of, pieces)]
+        self.comparer.spend(sum(map(len, pieces)))
+        index_map = segments.join(segment for piece in pieces for segment in piece)
+        return views[0].with_index_map(axis, index_map), [*map(length_of, pieces)]
 
-    def _block(self, value: ir.Value, axis: int) -> Line:
+    def _block(self, value: ir.Value, axis: int) -> IndexMap:
         fill, dims = self._blocks.fill_of(value), self._facts[value].dims
         if fill is None or self.fill not in (None, fill) or dims is None:
             raise Untraceable
         self.fill = fill
-        return runs.join([Run(FILL, self._number(dims[axis]))])
+        return segments.join([Segment(FILL, self._number(dims[axis]))])
 
     def _same(self, node: ir.Node, _: dict[str, Any]) -> View:
         before, after = self._facts[node.inputs[0]].dtype, self._facts[node.outputs[0]].dtype
-        if before != after and node.op_type not in grids.OPS:
+        if before != after and node.op_type not in quantisation.OPS:
             raise Untraceable
         return self._data(node)
 
@@ -148,7 +151,7 @@ class Tracer:
         view = self._data(node)
         for axis, start, stop, step in folding.slice_arguments(self._operands(node), given):
             ends = self._number(start), self._number(stop)
-            view = self._take(view, axis, self.ruler.sliced(view.size(axis), *ends, step))
+            view = self._take(view, axis, self.comparer.sliced(view.size(axis), *ends, step))
         return view
 
     def _transpose(self, node: ir.Node, given: dict[str, Any]) -> View:
@@ -164,29 +167,29 @@ class Tracer:
             if size not in (1, view.size(-axis)):
                 if view.size(-axis) != 1 or size < 1:
                     raise Untraceable
-                view = self._take(view, -axis, (Run(0, size),))
+                view = self._take(view, -axis, (Segment(0, size),))
         return view
 
     def _tile(self, node: ir.Node, _: dict[str, Any]) -> View:
         view = self._data(node)
         for axis, copies in zip(range(len(view.order)), self._operands(node)[1], strict=True):
-            self.ruler.spend(abs(copies) * len(view.line(axis)))
-            view = view.with_line(axis, runs.join(view.line(axis) * copies))
+            self.comparer.spend(abs(copies) * len(view.index_map(axis)))
+            view = view.with_index_map(axis, segments.join(view.index_map(axis) * copies))
         return view
 
     def _gather(self, node: ir.Node, given: dict[str, Any]) -> View:
         view, indices, axis = self._data(node), self._operands(node)[1], given.get("axis", 0)
         if indices.ndim > 1:
             raise Untraceable
-        view = self._take(view, axis, self.ruler.indexed(view.size(axis), indices.flat))
+        view = self._take(view, axis, self.comparer.indexed(view.size(axis), indices.flat))
         return view if indices.ndim else _squeezed(view, [axis])
 
-    def _rows(self, node: ir.Node, size: int) -> Line:
+    def _rows(self, node: ir.Node, size: int) -> IndexMap:
         """The indices of a GatherND or ScatterND that picks whole rows of the first axis."""
         indices = self._operand(node.inputs[1])
         if indices is None or indices.shape[1:] != (1,):
             raise Untraceable
-        return self.ruler.indexed(size, indices.flat)
+        return self.comparer.indexed(size, indices.flat)
 
     def _gather_nd(self, node: ir.Node, given: dict[str, Any]) -> View:
         if given.get("batch_dims", 0) != 0:
@@ -196,13 +199,13 @@ class Tracer:
 
     def _scatter_nd(self, node: ir.Node, given: dict[str, Any]) -> View:
         view, (size, count) = self._joined(data_inputs(node), 0)
-        rows = [run.at(i) for run in self._rows(node, size) for i in range(run.length)]
-        if given.get("reduction", "none") != "none" or size > runs.MOST_LISTED:
+        rows = [segment.at(i) for segment in self._rows(node, size) for i in range(segment.length)]
+        if given.get("reduction", "none") != "none" or size > segments.MOST_LISTED:
             raise Untraceable
         if not len(set(rows)) == len(rows) == count:  # which of two updates wins is undefined
             raise Untraceable
         updated = {row: size + i for i, row in enumerate(rows)}
-        return self._take(view, 0, runs.listed(updated.get(row, row) for row in range(size)))
+        return self._take(view, 0, segments.listed(updated.get(row, row) for row in range(size)))
 
     def _squeeze(self, node: ir.Node, given: dict[str, Any]) -> View:
         return _squeezed(self._data(node), folding.operand(self._operands(node), 1, given, "axes"))
@@ -212,14 +215,14 @@ class Tracer:
         axes = np.ravel(folding.operand(self._operands(node), 1, given, "axes")).tolist()
         order = list(view.order)
         for axis in sorted(range(len(order) + len(axes))[axis] for axis in axes):
-            hidden = [i for i in range(len(view.lines)) if i not in order]
+            hidden = [i for i in range(len(view.index_maps)) if i not in order]
             order.insert(axis, axis if axis in hidden else hidden[0])
         return replace(view, order=tuple(order))
 
 
 def _squeezed(view: View, axes: Iterable[int]) -> View:
     gone = [view.order[axis] for axis in axes]
-    if any(length_of(view.lines[axis]) != 1 for axis in gone):
+    if any(length_of(view.index_maps[axis]) != 1 for axis in gone):
         raise Untraceable
     return replace(view, order=tuple(axis for axis in view.order if axis not in gone))
 
@@ -228,7 +231,7 @@ MOVES: dict[str, Callable[[Tracer, ir.Node, dict[str, Any]], View]] = {
     "Identity": Tracer._same,
     "Cast": Tracer._same,
     "CastLike": Tracer._same,
-    **dict.fromkeys(grids.OPS, Tracer._same),  # on one grid, which the search sees to
+    **dict.fromkeys(quantisation.OPS, Tracer._same),  # the search checks their scales
     "Concat": Tracer._concat,
     "Slice": Tracer._slice,
     "Transpose": Tracer._transpose,

@@ -21,18 +21,18 @@ def is_window(node: ir.Node) -> bool:
 
 
 def read(node: ir.Node, facts: Facts) -> Site | None:
-    """None for an operator that pads nothing."""
+    """Read a convolution or a pool into a site. Returns None if it pads nothing."""
     assert node.inputs[0] is not None
     try:
-        found = _window(node, facts)
+        operator = _window(node, facts)
     except Undefined as reason:
         given = facts.attributes(node)
         unpadded = (0, "NOTSET", "VALID", (0,) * len(given.get("pads") or ()))
         if all(_frozen(given.get(name, 0)) in unpadded for name in window.PADDING):
             return None
         return Site(nodes=(node,), source=node.inputs[0], obstacle=str(reason))
-    site = WindowSite(nodes=(node,), source=node.inputs[0], window=found)
-    return site if found.has_padding else None
+    site = WindowSite(nodes=(node,), source=node.inputs[0], window=operator)
+    return site if operator.has_padding else None
 
 
 def window_of(node: ir.Node, facts: Facts) -> Window | None:
@@ -48,14 +48,14 @@ def zero_point(node: ir.Node, facts: Facts) -> ir.Value | None:
 
 
 def _window(node: ir.Node, facts: Facts) -> Window:
-    found = sizes.read_window(facts.seen_by_rules(node))
+    operator = sizes.read_window(facts.as_rule_input(node))
     fill: bytes | None = b""
     if node.op_type == "MaxPool":
-        fill = None if found.dtype is None else encode_fill(lowest(found.dtype))
+        fill = None if operator.dtype is None else encode_fill(lowest(operator.dtype))
     elif (point := zero_point(node, facts)) is not None:
         stored = facts[point].constant
         fill = None if stored is None or stored.size != 1 else encode_fill(stored)
-    return replace(found, fill=fill, gives_indices=any(value.name for value in node.outputs[1:]))
+    return replace(operator, fill=fill, gives_indices=any(value.name for value in node.outputs[1:]))
 
 
 def _frozen(value: object) -> object:

@@ -115,18 +115,20 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
     if op.type == CUSTOM_PAD:
         loads = target.runtime.loads_custom_op
         return tuple(among(standard.CUSTOM_OP if loads else [standard.NO_CUSTOM_OP]))
-    found = among((*standard.LIMITS, *target.runtime.limits, *target.runtime.inherits))
+    raised = among((*standard.LIMITS, *target.runtime.limits, *target.runtime.inherits))
     # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
     if Trait.CONSTANT_DATA in op.traits or any(
-        objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in found
+        objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in raised
     ):
-        found += among(target.runtime.fallback)
-    return tuple(found)
+        raised += among(target.runtime.fallback)
+    return tuple(raised)
 
 
 def objections_to(ops: Iterable[Op], targets: Iterable[Target]) -> list[Objection]:
     distinct = dict.fromkeys(ops)
-    return [found for target in targets for op in distinct for found in objections(op, target)]
+    return [
+        objection for target in targets for op in distinct for objection in objections(op, target)
+    ]
 
 
 def parse(given: str | Iterable[str]) -> tuple[Target, ...]:

@@ -80,9 +80,9 @@ def _cropped_away(axis: Axis) -> Applies:
     return _graded(possible=possible, certain=axis.output_size is not None)
 
 
-def least_length(op: Op) -> int | None:
+def min_safe_length(op: Op) -> int | None:
     """The shortest dynamic axis on which no amount of the Pad is oversize, if there is one."""
-    if op.pad is None or any(a.size is not None and not a.fixed for a in op.pad.axes):
+    if op.pad is None or any(a.size is not None and not a.constant for a in op.pad.axes):
         return None
     needs = [
         max(*map(high, axis.amounts), 0) - sum(min(low(a), 0) for a in axis.amounts)
@@ -117,7 +117,7 @@ DYNAMIC_SHAPE = When(lambda op: op.shape is None or None in op.shape)
 SLICES_NOTHING = When(lambda op: Applies(Trait.MAY_CUT_NOTHING in op.traits))
 
 EMPTY_OUTPUT = _of_pad(lambda pad: 0 in (pad.output_shape or ()))
-RUN_TIME_AMOUNTS = _of_pad(lambda pad: not pad.is_fixed)
+RUN_TIME_AMOUNTS = _of_pad(lambda pad: not pad.has_constant_amounts)
 RUN_TIME_FILL = _of_pad(lambda pad: pad.fill is None)
 NONZERO_FILL = _of_pad(lambda pad: pad.fill != b"")
 ENDLESS_FILL = _of_pad(
@@ -129,10 +129,10 @@ ENDLESS_FILL = _of_pad(
 FILL_LOST_IN_FLOAT32 = _fill_changes_as("float32")
 FILL_LOST_IN_UINT8 = _fill_changes_as("uint8")
 
-NEGATIVE = _on_any_axis(lambda a: _graded(possible=a.may_crop, certain=bool(a.fixed)))
-MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.fixed)))
+NEGATIVE = _on_any_axis(lambda a: _graded(possible=a.may_crop, certain=bool(a.constant)))
+MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.constant)))
 CROPS_A_FIXED_AXIS_AT_RUN_TIME = _on_any_axis(
-    lambda a: Applies(a.size is not None and a.may_crop and not a.fixed)
+    lambda a: Applies(a.size is not None and a.may_crop and not a.constant)
 )
 LAST_AXIS_GROWS_AT_END_ALONE = _of_pad(
     lambda p: any(
@@ -148,7 +148,7 @@ FUSABLE_ZEROS = _of_pad(
     lambda pad: (
         pad.mode is Mode.CONSTANT
         and pad.fill == b""
-        and pad.is_fixed
+        and pad.has_constant_amounts
         and bool(pad.axes)
         and all(axis.index >= 2 and not axis.may_crop for axis in pad.axes)
     )

@@ -38,8 +38,8 @@ def _ends_otherwise(span: Span, n: int) -> bool:
     return span.ceil and not span.same and length - is_dropped != span.length(n)
 
 
-def _is_dilated_after_one_column(found: Window) -> bool:
-    last = found.spans[-1]
+def _is_dilated_after_one_column(window: Window) -> bool:
+    last = window.spans[-1]
     is_dilated = (last.kernel, last.stride) == (3, 1) and last.dilation > 1
     return is_dilated and any(last.amounts(n)[0] == 1 for n in last.sizes)
 
@@ -215,7 +215,7 @@ _LIMITS = (
         "uneven-pads",
         w.CONV
         & w.READS_ONLY_PADDING
-        & (w.GROUPED | w.holds(lambda found: all(s.kernel == 1 for s in found.spans))),
+        & (w.GROUPED | w.holds(lambda window: all(s.kernel == 1 for s in window.spans))),
         "can get a pointwise or grouped convolution wrong if some window reads only padding",
         w.case("Conv", "4,4", "kernel_shape=[1,1], pads=[0,0,1,1]"),
     ),

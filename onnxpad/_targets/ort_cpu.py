@@ -19,10 +19,10 @@ def _zeros_then(node: str, inputs: str = "float[1,1,4,4] x") -> Measured:
     )
 
 
-def _reads_the_wrong_end(found: Window) -> bool:
+def _reads_the_wrong_end(window: Window) -> bool:
     """It takes the end of axis i from position 2i + 1 of `pads`."""
-    for sizes in itertools.product(*(span.sizes[:4] for span in found.spans)):
-        pairs = list(zip(found.spans, sizes, strict=True))
+    for sizes in itertools.product(*(span.sizes[:4] for span in window.spans)):
+        pairs = list(zip(window.spans, sizes, strict=True))
         pads = [span.amounts(n)[side] for side in (0, 1) for span, n in pairs]
         for i, (span, n) in enumerate(pairs):
             if min(span.ends(n).start, pads[2 * i + 1]) != min(

@@ -29,8 +29,8 @@ def _declined(when: When, cause: str, evidence: Measured) -> Limit:
     return Limit("leaves-accelerator", when, Effect.LEAVES_ACCELERATOR, cause, evidence)
 
 
-def _starts_on_an_odd_column(found: Window) -> bool:
-    last = found.spans[-1]
+def _starts_on_an_odd_column(window: Window) -> bool:
+    last = window.spans[-1]
     is_even = last.stride == 2 and not last.kernel % 2
     return is_even and any(last.amounts(n)[0] % 2 for n in last.sizes)
 

@@ -146,7 +146,7 @@ _LIMITS = (
         w.fused_or_not(
             w.one_of("Conv")
             & w.dimensions(3)
-            & w.holds(lambda found: len({*found.get("pads", ())}) > 1)
+            & w.holds(lambda window: len({*window.get("pads", ())}) > 1)
         ),
         Effect.REFUSED,
         "In three dimensions, onnxruntime-web needs all six of a Conv's pads to be equal.",

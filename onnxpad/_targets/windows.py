@@ -59,9 +59,9 @@ def fused_or_not(when: When) -> When:
     return when | once_fused(when)
 
 
-def _as_op(pad: Op, found: Window) -> Op:
+def _as_op(pad: Op, reader: Window) -> Op:
     return replace(
-        pad, type=found.op, shape=found.shape, pad=None, window=found, readers=frozenset()
+        pad, type=reader.op, shape=reader.shape, pad=None, window=reader, readers=frozenset()
     )
 
 
@@ -103,7 +103,7 @@ DROPS_LAST_WINDOW = ~SAME & on_any_axis(lambda s, n: s.ceil and ceil_length(s, n
 
 
 def same_falls_short(by: int) -> When:
-    """The stride so exceeds the kernel that SAME's formula gives this much less than nothing."""
+    """The stride is so much longer than the kernel that SAME's formula gives -`by` or less."""
     return ~TRANSPOSED & on_any_axis(
         lambda s, n: s.same and -n % s.stride + s.reach - s.stride <= -by
     )

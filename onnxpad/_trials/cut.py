@@ -17,11 +17,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpad._analysis import folding, grids
+from onnxpad._analysis import folding, quantisation
 from onnxpad._analysis.symbols import Integer
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.names import MARK, site_label
-from onnxpad._edit.patch import Operand, Patch, Piece
+from onnxpad._edit.patch import Fragment, Operand, Patch
 from onnxpad._files.convert import name_of
 from onnxpad._meaning.window import Window
 from onnxpad._read.constant_blocks import MOST_READ
@@ -33,7 +33,7 @@ Dims = tuple[Integer, ...]
 
 _MOST_NODES = 2048
 _MOST_ENDS = 4
-_ON_THE_WAY = (*TRANSPARENT, "Transpose", *grids.OPS)
+_ON_THE_WAY = (*TRANSPARENT, "Transpose", *quantisation.OPS)
 # By operator and position, the inputs whose values say nothing about padding.
 _BLANKS = {
     **{op: {1: "weight", 2: "bias"} for op in ("Conv", "ConvTranspose")},
@@ -42,7 +42,7 @@ _BLANKS = {
 }
 
 
-class Entangled(Exception):
+class CannotExtract(Exception):
     """The site cannot be cut out, for the reason given."""
 
 
@@ -57,7 +57,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Blank:
+class PlaceholderWeight:
     name: str
     role: str
     dtype: np.dtype[Any]
@@ -71,7 +71,7 @@ class Cut:
 
     graph: bytes
     inputs: tuple[Input, ...]
-    blanks: tuple[Blank, ...]
+    blanks: tuple[PlaceholderWeight, ...]
     tensors: tuple[Dims, ...]
     windows: tuple[tuple[Window, Dims], ...]
     computes: bool
@@ -88,7 +88,7 @@ class Extent:
 def alone(site: Site, patch: Patch) -> list[Extent]:
     """The site with no neighbours but those that the patch replaces, and what quantises a pad."""
     maker = None if is_window(site.last) else site.source.producer()
-    on_a_grid = [maker] if maker and maker.op_type == grids.DEQUANTISE else []
+    on_a_grid = [maker] if maker and maker.op_type == quantisation.DEQUANTISE else []
     inside = frozenset((*on_a_grid, *site.nodes, *patch.absorbs, *patch.replacements))
     ends = (value for node in patch.replacements or [site.last] for value in node.outputs)
     return [Extent(inside, end) for end in ends if end.name][:_MOST_ENDS]
@@ -138,11 +138,11 @@ def _downstream(site: Site, path: list[ir.Node]) -> Iterator[list[ir.Node]]:
             yield from farther or [[*path, reader]] * is_end
 
 
-_Key = tuple[Piece | None, ir.Value]
+_Key = tuple[Fragment | None, ir.Value]
 
 
 def cut(extent: Extent, site: Site, dims: Dims, patch: Patch | None, facts: Facts) -> Cut:
-    """`dims` stand for those of the site's source if its rank is unknown. Raises Entangled."""
+    """`dims` stand for those of the site's source if its rank is unknown. Raises CannotExtract."""
     return _Cutter(extent, site, dims, patch.replacements if patch else {}, facts).cut()
 
 
@@ -155,13 +155,13 @@ class _Cutter:
         self._graph = onnx.GraphProto(name="trial")
         self._names: dict[_Key, str] = {}
         self._inputs: list[Input] = []
-        self._blanks: list[Blank] = []
+        self._blanks: list[PlaceholderWeight] = []
         self._constants: dict[bytes, str] = {}
         self._roles: dict[ir.Value, tuple[str, Window]] = {}
         self._windows = []
         for node in sorted(filter(is_window, extent.inside), key=lambda node: node.op_type):
             if (window := window_of(node, facts)) is None:
-                raise Entangled("what its operator means is not known")
+                raise CannotExtract("what its operator means is not known")
             self._windows.append((window, facts[node.inputs[0]].dims or dims))
             for index, role in _BLANKS.get(node.op_type, {}).items():
                 value = node.inputs[index] if index < len(node.inputs) else None
@@ -173,16 +173,16 @@ class _Cutter:
         pending = [end]
         while pending:
             if len(self._names) + len(pending) > _MOST_NODES:
-                raise Entangled("it takes too many nodes")
-            piece, value = key = pending[-1]
+                raise CannotExtract("it takes too many nodes")
+            fragment, value = key = pending[-1]
             node = None if key in self._names else self._maker(key)
-            operands = [v and self._resolve(piece, v) for v in self._operands(piece, node)]
+            operands = [v and self._resolve(fragment, v) for v in self._operands(fragment, node)]
             if missing := [k for k in operands if k and k not in self._names]:
                 pending += missing[::-1]
             elif node is not None:
-                self._add(piece, node, [self._names[k] if k else "" for k in operands], end)
+                self._add(fragment, node, [self._names[k] if k else "" for k in operands], end)
             elif pending.pop() not in self._names:
-                self._names[key] = self._leaf(piece, value)
+                self._names[key] = self._leaf(fragment, value)
         if self._names[end] != "y":
             self._graph.node.add(op_type="Identity", input=[self._names[end]], output=["y"])
         made = (self._facts[value].dims for node in self._extent.inside for value in node.outputs)
@@ -190,29 +190,29 @@ class _Cutter:
         parts = (self._inputs, self._blanks, filter(None, made), self._windows)
         return Cut(self._graph.SerializeToString(), *map(tuple, parts), computes)  # type: ignore[arg-type, call-arg]
 
-    def _resolve(self, piece: Piece | None, value: ir.Value) -> _Key:
+    def _resolve(self, fragment: Fragment | None, value: ir.Value) -> _Key:
         """What stands there once the patch is in place."""
         while True:
             operand: Operand
-            if piece is not None and value.is_graph_input():
-                operand, index = piece.inputs[str(value.name)], 0
-            elif piece is None and (node := value.producer()) in self._new:
+            if fragment is not None and value.is_graph_input():
+                operand, index = fragment.inputs[str(value.name)], 0
+            elif fragment is None and (node := value.producer()) in self._new:
                 operand, index = self._new[node], value.index() or 0  # type: ignore[index]
             else:
-                return piece, value
-            if isinstance(operand, Piece):
-                piece, value = operand, operand.graph.outputs[index]
+                return fragment, value
+            if isinstance(operand, Fragment):
+                fragment, value = operand, operand.graph.outputs[index]
             else:
-                piece, value = None, operand
+                fragment, value = None, operand
 
-    def _operands(self, piece: Piece | None, node: ir.Node | None) -> list[ir.Value | None]:
-        return [] if node is None else list(node.inputs) if piece else self._facts.inputs(node)
+    def _operands(self, fragment: Fragment | None, node: ir.Node | None) -> list[ir.Value | None]:
+        return [] if node is None else list(node.inputs) if fragment else self._facts.inputs(node)
 
     def _maker(self, key: _Key) -> ir.Node | None:
         """The node that makes the value in the cut, or None if it comes from outside."""
-        piece, value = key
+        fragment, value = key
         node, facts = value.producer(), self._facts
-        if piece is not None or node is None:
+        if fragment is not None or node is None:
             return node
         if node in self._extent.inside and node.op_type != "Constant":
             return node
@@ -226,17 +226,17 @@ class _Cutter:
             else None
         )
 
-    def _add(self, piece: Piece | None, node: ir.Node, inputs: list[str], end: _Key) -> None:
+    def _add(self, fragment: Fragment | None, node: ir.Node, inputs: list[str], end: _Key) -> None:
         for value in node.outputs:
-            name = "y" if (piece, value) == end else f"t{len(self._graph.node)}_{value.index()}"
-            self._names[piece, value] = name if value.name else ""
+            name = "y" if (fragment, value) == end else f"t{len(self._graph.node)}_{value.index()}"
+            self._names[fragment, value] = name if value.name else ""
         given = (
             {k: a.value for k, a in node.attributes.items()}
-            if piece
+            if fragment
             else self._facts.attributes(node)
         )
         if None in given.values():
-            raise Entangled("its attributes are set by the callers of its function")
+            raise CannotExtract("its attributes are set by the callers of its function")
         attributes = ir.convenience.convert_attributes(
             {k: v for k, v in sorted(given.items()) if v != ()}
         )
@@ -245,12 +245,12 @@ class _Cutter:
             op_type=node.op_type,
             domain=node.domain or None,
             input=inputs,
-            output=[self._names[piece, value] for value in node.outputs if value.name],
+            output=[self._names[fragment, value] for value in node.outputs if value.name],
             attribute=map(ir.serde.serialize_attribute, attributes),
         )
 
-    def _leaf(self, piece: Piece | None, value: ir.Value) -> str:
-        if piece is not None:
+    def _leaf(self, fragment: Fragment | None, value: ir.Value) -> str:
+        if fragment is not None:
             assert value.const_value is not None
             array = value.const_value.numpy()
             return self._constant(
@@ -260,7 +260,7 @@ class _Cutter:
             return self._blank(value, *self._roles[value])
         # A runtime would fold away a site that reads constants alone, and so not be tried.
         is_data = value is self._site.source and all(
-            op.pad is None or op.pad.is_fixed for op in self._site.ops
+            op.pad is None or op.pad.has_constant_amounts for op in self._site.ops
         )
         if not is_data and (stored := self._facts.stored(value, MOST_READ)) is not None:
             return self._constant(stored)
@@ -295,5 +295,7 @@ class _Cutter:
         shape = whole if role == "weight" else (outputs,) if role == "bias" else fact.shape or ()
         dtype = fact.dtype.numpy() if fact.dtype else window.dtype or np.dtype(np.float32)
         name, fan_in = f"w{len(self._blanks)}", int(np.prod(whole[1:]))
-        self._blanks.append(Blank(name, role, dtype, tuple(n or 1 for n in shape), fan_in))
+        self._blanks.append(
+            PlaceholderWeight(name, role, dtype, tuple(n or 1 for n in shape), fan_in)
+        )
         return name

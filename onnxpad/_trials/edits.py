@@ -19,7 +19,7 @@ from onnxpad._meaning.pad import Array, Mode, apply
 from onnxpad._passes.context import Goal
 from onnxpad._passes.multiple import Padding
 from onnxpad._plan import rounds
-from onnxpad._read.axes import InputAxis, Track
+from onnxpad._read.axes import AxisOrigin, InputAxis
 from onnxpad._report import OnnxPadError, Status, Verification, VerificationError, brief, printable
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.library import library_for
@@ -116,7 +116,7 @@ def keeps_its_shapes(
 
 def tiles(
     strides: Mapping[InputAxis, int],
-    outputs: Mapping[tuple[int, int], Track],
+    outputs: Mapping[tuple[int, int], AxisOrigin],
     inputs: Inputs,
     most: float,
     new: Run,

@@ -18,7 +18,7 @@ from onnxpad._analysis import symbols
 from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._meaning.pad import Array, Mode
 from onnxpad._read.site import PadSite, Site, WindowSite
-from onnxpad._trials.cut import Blank, Cut, Dims, Entangled
+from onnxpad._trials.cut import CannotExtract, Cut, Dims, PlaceholderWeight
 
 MOST_ELEMENTS = 1 << 24
 """Verification allocates no larger tensor."""
@@ -75,7 +75,7 @@ def for_graph(graph: onnx.GraphProto, length: int) -> dict[str, Array]:
         tensor = value.type.tensor_type
         shape = tuple(d.dim_value if d.HasField("dim_value") else length for d in tensor.shape.dim)
         if math.prod(shape) > MOST_ELEMENTS:
-            raise Entangled("it is too large to run apart")
+            raise CannotExtract("it is too large to run apart")
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
         is_index = dtype.kind in "iu" and dtype.itemsize >= 4
         feeds[value.name] = (
@@ -84,7 +84,7 @@ def for_graph(graph: onnx.GraphProto, length: int) -> dict[str, Array]:
     return feeds
 
 
-def filled(blank: Blank) -> Array:
+def filled(blank: PlaceholderWeight) -> Array:
     rng = np.random.default_rng(blank.shape)
     if blank.role in ("scale", "output scale"):  # so that a quantised output is not saturated
         scale = 1 if blank.role == "scale" else 4 * math.sqrt(blank.fan_in)
@@ -100,7 +100,7 @@ class Sampler:
 
     def __init__(self, site: Site, dims: Dims, cut: Cut, least: int) -> None:
         self._site, self.dims, self._cut = site, dims, cut
-        self._least = max(least, getattr(site, "least_length", None) or 0)
+        self._least = max(least, getattr(site, "min_length", None) or 0)
         self._axes = _padded_axes(site, dims)
         self._driving = symbols.leaves(n for three in self._axes for n in three)
         spatial = symbols.leaves(n for _, sizes in cut.windows for n in sizes[2:])
@@ -123,7 +123,7 @@ class Sampler:
 
     @functools.cached_property
     def points(self) -> list[Point]:
-        """The ordinary sizes first. Raises Entangled if there are none."""
+        """The ordinary sizes first. Raises CannotExtract if there are none."""
         axes = [np.array(self._at(three)) for three in self._axes]
         valid, short = self._fits(), np.zeros(len(_TURNS), bool)
         mode = self._site.pad.mode if isinstance(self._site, PadSite) else None
@@ -148,7 +148,7 @@ class Sampler:
             for i in ([alike[0], alike[-1]] if kind[0] else alike[:count])
         }
         if not chosen:
-            raise Entangled("it is too large to run apart")
+            raise CannotExtract("it is too large to run apart")
         named = self._driving if all(leaf.name for leaf in self._driving) else []
         points = [
             Point(
@@ -243,7 +243,7 @@ def source_dims(site: Site) -> Dims:
         indices = [0, *(axis.index for axis in site.pad.axes)]
         rank = len(site.pad.shape or ()) or max(indices) - min(indices) + 1
     else:
-        raise Entangled("its rank is not known")
+        raise CannotExtract("its rank is not known")
     return tuple(symbols.length() for _ in range(rank))
 
 
@@ -253,6 +253,6 @@ def _padded_axes(site: Site, dims: Dims) -> list[tuple[Integer, Integer, Integer
         return [(size, 0, 0) for size in dims[2 if isinstance(site, WindowSite) else 0 :]]
     listed = site.pad.listed_axes
     return [
-        (dims[a.index], *(a.fixed or site.amounts[listed.index(a.index) :: len(listed)]))  # type: ignore[misc]
+        (dims[a.index], *(a.constant or site.amounts[listed.index(a.index) :: len(listed)]))  # type: ignore[misc]
         for a in site.pad.axes
     ]

@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 
 from onnxpad._analysis.values import Facts
-from onnxpad._edit.patch import Patch, Piece
+from onnxpad._edit.patch import Fragment, Patch
 from onnxpad._forms.small_graph import Builder
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.op import CUSTOM_VERSION
 from onnxpad._meaning.pad import Array
 from onnxpad._meaning.window import Undefined
-from onnxpad._passes.windows import written
+from onnxpad._passes.windows import write_window
 from onnxpad._plan.planner import Seen
 from onnxpad._read.site import Site, WindowSite
 from onnxpad._report import OnnxPadError, brief, printable
@@ -28,7 +28,7 @@ from onnxpad._targets import Objection, objections_to
 from onnxpad._targets.limit import Effect, seen
 from onnxpad._trials import cut, samples
 from onnxpad._trials.compare import distance, matches
-from onnxpad._trials.cut import Cut, Entangled, Extent
+from onnxpad._trials.cut import CannotExtract, Cut, Extent
 from onnxpad._trials.machines import Bench, Machines
 from onnxpad._trials.reference import Evaluator
 from onnxpad._trials.samples import Point, Sampler
@@ -43,7 +43,7 @@ class _Trial:
     graph: bytes
     opset: int
     inputs: tuple[tuple[str, np.dtype[Any], tuple[int | None, ...]], ...]
-    blanks: tuple[cut.Blank, ...]
+    blanks: tuple[cut.PlaceholderWeight, ...]
     feeds: tuple[tuple[samples.Feed, ...], ...]
     computes: bool
 
@@ -83,7 +83,7 @@ class SiteTrials:
                 found.append(
                     self._hopeless.get((bench, site)) or self._on(bench, site, patch, facts)
                 )
-            except (Entangled, OnnxPadError) as reason:
+            except (CannotExtract, OnnxPadError) as reason:
                 found.append(Seen(bench.target, "not compared", str(reason).rstrip(".")))
         return found
 
@@ -97,10 +97,10 @@ class SiteTrials:
                     self._proofs[pair] = self._difference(*pair, facts)
                 # A form may hold the site's own sizes, and then says nothing at smaller ones.
                 if self._proofs[pair] and sampler.is_shrunk:
-                    raise Entangled("it is too large to run apart")
+                    raise CannotExtract("it is too large to run apart")
                 if cause := self._proofs[pair]:
                     return Seen(None, "failed", f"the rewrite of '{printable(site.label)}' {cause}")
-        except Entangled as reason:
+        except CannotExtract as reason:
             return Seen(None, "not compared", str(reason))
         return Seen(None, "verified")
 
@@ -118,7 +118,7 @@ class SiteTrials:
                 )
                 if not old.failure:
                     matched.append(not new.failure and distance(new.outputs, old.outputs) <= 1e-5)
-        except (NotInstalled, Entangled):
+        except (NotInstalled, CannotExtract):
             return False
         return bool(matched) and all(matched)
 
@@ -148,7 +148,7 @@ class SiteTrials:
         extents, alone = cut.with_neighbours(site, patch), cut.alone(site, patch)
         try:
             failure = first_failure(extents, patch)
-        except Entangled:
+        except CannotExtract:
             extents, failure = alone, first_failure(alone, patch)
         if failure and extents != alone:
             others = [replace(each, inside=each.inside - alone[0].inside) for each in extents]
@@ -169,7 +169,7 @@ class SiteTrials:
     def _fail_without(attempt: Callable[[], Any]) -> Any:
         try:
             return attempt()
-        except Entangled:
+        except CannotExtract:
             return None
 
     def _run(self, bench: Bench, trial: _Trial, facts: Facts) -> tuple[_Fault, ...]:
@@ -180,14 +180,14 @@ class SiteTrials:
                 tuple(_faults(bench, model, cases, trial.computes)) if ran else None
             )
         if (faults := self._faults[bench, trial]) is None:
-            raise Entangled("no input that it takes was found")
+            raise CannotExtract("no input that it takes was found")
         return faults
 
     def _difference(self, old: _Trial, new: _Trial, facts: Facts) -> str | None:
         pairs = zip(self._model(old, facts)[1], self._model(new, facts)[1], strict=True)
         results = [(got, wanted) for (_, wanted), (_, got) in pairs if wanted is not None]
         if not results:
-            raise Entangled("no input that it takes was found")
+            raise CannotExtract("no input that it takes was found")
         if any(got is None for got, _ in results):
             return "does not run"
         is_same = all(matches(got, wanted, 0, computes=old.computes) for got, wanted in results)
@@ -212,13 +212,13 @@ def _sampled(
 ) -> tuple[Cut, Sampler, list[Point]]:
     dims = samples.source_dims(site)
     plain = cut.cut(extent, site, dims, None, facts)
-    sampler = Sampler(site, dims, plain, patch.least_length or 0)
+    sampler = Sampler(site, dims, plain, patch.min_length or 0)
     return plain, sampler, sampler.points[: 1 if facts.is_static else None]
 
 
 def _trial(found: Cut, sampler: Sampler, points: Sequence[Point], facts: Facts) -> _Trial:
     if not points:
-        raise Entangled("every size tried is too short for it")
+        raise CannotExtract("every size tried is too short for it")
     feeds = tuple(sampler.feeds(found, point) for point in points)
     inputs = tuple(
         (
@@ -310,18 +310,18 @@ def _without_padding(site: Site, facts: Facts) -> Patch | None:
     """The same operator with none, or a plain Concat of the same tensor."""
     if not isinstance(site, WindowSite):
         b = Builder(facts.opset)
-        piece = Piece(
+        fragment = Fragment(
             b.finish(b.op("Concat", b.x, b.x, axis=len(samples.source_dims(site)) - 1)).graph,
             {"x": site.source},
         )
-        return Patch("kept", "", (), {site.last: piece}) if site.sizes != () else None
+        return Patch("kept", "", (), {site.last: fragment}) if site.sizes != () else None
     try:
         bare = site.window.with_pads(
             [0] * 2 * len(site.window.spans), output_padding=None, count_include_pad=None
         )
     except Undefined:
         return None
-    found = written(AS_STATED, bare, site.last, site.source, site.around, facts)
+    found = write_window(AS_STATED, bare, site.last, site.source, site.around, facts)
     return found and Patch("kept", "", (), {site.last: found[0]})
 
 

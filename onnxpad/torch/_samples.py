@@ -165,12 +165,12 @@ class Samples:
         )
         is_telling = large > 1.5 * small
         power = math.log(last.largest / first.largest, large / small) if is_telling else 2
-        growth = (asked / large) ** min(max(power, 1), 3)
-        if not is_telling and growth < 8:
+        offset = (asked / large) ** min(max(power, 1), 3)
+        if not is_telling and offset < 8:
             return True
-        is_small = last.largest * growth <= max(_MOST_ELEMENTS, 2 * first.largest)
+        is_small = last.largest * offset <= max(_MOST_ELEMENTS, 2 * first.largest)
         quickest = min(sample.seconds for sample in self.taken)  # what no size accounts for
-        return is_small and (last.seconds - quickest) * growth <= _MOST_SECONDS
+        return is_small and (last.seconds - quickest) * offset <= _MOST_SECONDS
 
     def _try(self, lengths: Lengths) -> None:
         if self._is_known(lengths) or not self._fits(lengths):

@@ -53,7 +53,7 @@ def _fault(worker, form, pad, objections, most_samples):
     # Index arithmetic belongs on the CPU, so fallback can be forbidden only where there is none.
     all_data = len(form.ops) == len(form.model.graph)
     all_data &= not any(Trait.COMPUTED in op.traits for op in form.ops)
-    strict = on_gpu and all_data and pad.is_fixed and pad.fill is not None
+    strict = on_gpu and all_data and pad.has_constant_amounts and pad.fill is not None
     may_refuse = any(objection.only_refuses_some for objection in objections)
     for sample in attempt.samples[:most_samples]:
         if not sample.expected.size and None in pad.output_shape:

@@ -44,7 +44,7 @@ def trial(form, pad):
     inputs = [value.name for value in model.graph.input]
     found = [
         Sample({name: sample.feeds[name] for name in inputs}, sample.expected, sample.short)
-        for sample in samples(pad, form.least_length)
+        for sample in samples(pad, form.min_length)
     ]
     return Trial(form, pad, model, found)
 
@@ -55,7 +55,7 @@ def samples(pad, least_length=None, seed=0):
     dtype = pad.dtype or np.dtype(np.float32)
     indices = [axis.index for axis in pad.axes]
     rank = max([0, *indices]) - min([0, *indices]) + 1 if pad.shape is None else len(pad.shape)
-    varies = not pad.is_fixed or any(axis.size is None for axis in pad.axes)
+    varies = not pad.has_constant_amounts or any(axis.size is None for axis in pad.axes)
     for turn, extra in enumerate((3, 0, None, None, None, 1, None, None) if varies else (0,)):
         chosen = {
             a: _pick(a, rng, growing=turn == 0) for a in pad.amounts if isinstance(a, RunTime)

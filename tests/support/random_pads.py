@@ -67,7 +67,7 @@ def pad_model(pad, opset, *, use_axes=False):
     element = helper.np_dtype_to_tensor_dtype(pad.dtype)
     inputs = [helper.make_tensor_value_info("x", element, pad.shape)]
     constants, operands = {}, ["x", "amounts", "", ""]
-    if not pad.is_fixed:
+    if not pad.has_constant_amounts:
         count = [len(pad.amounts)]
         inputs.append(helper.make_tensor_value_info("amounts", onnx.TensorProto.INT64, count))
     elif use_axes:

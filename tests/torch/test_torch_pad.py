@@ -87,8 +87,8 @@ def test_invalid_arguments_are_named(arguments, message):
 
 
 @pytest.mark.parametrize("holder", [torch.tensor, np.array])
-def test_arguments_that_change_in_place_are_read_again(holder):
-    x, amount, fill = torch.ones(1), holder(1), torch.tensor(5.0)
+def test_arguments_that_change_in_place_are_read_again(carrier):
+    x, amount, fill = torch.ones(1), carrier(1), torch.tensor(5.0)
     assert ours.pad(x, (amount, 0), value=fill).tolist() == [5, 1]
     amount += 1
     fill += 1

@@ -10,7 +10,7 @@ import onnxpad
 from onnxpad._edit.editor import _Editor
 from onnxpad._forms import catalogue
 from onnxpad._passes import fuse
-from onnxpad._read.runs import amounts_of
+from onnxpad._read.segments import amounts_of
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import RUNTIMES
 from onnxpad._trials.compare import identical
@@ -141,7 +141,7 @@ def test_a_wrong_reading_is_caught(monkeypatch, tmp_path):
     def swapped(*arguments):
         return (found := amounts_of(*arguments)) and found[::-1]
 
-    monkeypatch.setattr("onnxpad._read.runs.amounts_of", swapped)
+    monkeypatch.setattr("onnxpad._read.segments.amounts_of", swapped)
     model = "(float[3] x) => (float[4] y) <int64[4] i = {2,0,1,2}> { y = Gather (x, i) }"
     assert_caught(model, tmp_path, "the definition")
 

@@ -134,9 +134,9 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _visited(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        holder = ast.Module(block, [])
-        self.generic_visit(holder)
-        return holder.body
+        carrier = ast.Module(block, [])
+        self.generic_visit(carrier)
+        return carrier.body
 
     def _with_one_return(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """`if test: return x` and the lines after it become the two arms of one branch."""

@@ -1,7 +1,7 @@
 """The values that a quantised tensor can take.
 
-Data that is only moved stays on its grid, so a Quantize and Dequantize pair on the way changes
-nothing. Quantisers put such a pair around every node.
+Moving data makes no new values, so a Quantize and Dequantize pair with the data's own scale and
+zero point changes nothing. Quantisers put such a pair around every node.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ QUANTISE, DEQUANTISE = OPS = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
-class Grid:
+class Quantisation:
     """One float32 scale and one zero point of at most 16 bits: there a round trip is exact."""
 
     scale: float
@@ -42,8 +42,8 @@ class Grid:
         return is_plain and self.dequantise(self.quantise(x)).tobytes() == x.tobytes()
 
 
-def read(inputs: Sequence[Fact]) -> Grid | None:
-    """From the inputs of either operator."""
+def read(inputs: Sequence[Fact]) -> Quantisation | None:
+    """Read the scale and zero point from the inputs of a QuantizeLinear or a DequantizeLinear."""
     if len(inputs) != 3:
         return None
     scale, zero = inputs[1].constant, inputs[2].constant
@@ -51,14 +51,16 @@ def read(inputs: Sequence[Fact]) -> Grid | None:
         return None
     is_exact = scale.dtype == np.float32 and zero.dtype.kind in "iu" and zero.itemsize <= 2
     return (
-        Grid(scale.item(), zero.item(), zero.dtype) if is_exact and 1e-30 < scale < 1e30 else None
+        Quantisation(scale.item(), zero.item(), zero.dtype)
+        if is_exact and 1e-30 < scale < 1e30
+        else None
     )
 
 
 def fold(op: str, inputs: Sequence[Fact]) -> Array | None:
-    """Of one constant element, such as a Pad's fill."""
-    if (grid := read(inputs)) is None or (x := inputs[0].constant) is None or x.size != 1:
+    """Quantise or dequantise one constant element, such as a Pad's fill."""
+    if (params := read(inputs)) is None or (x := inputs[0].constant) is None or x.size != 1:
         return None
     if op == DEQUANTISE:
-        return grid.dequantise(x) if x.dtype == grid.dtype else None
-    return grid.quantise(x) if x.dtype == np.float32 and np.isfinite(x).all() else None
+        return params.dequantise(x) if x.dtype == params.dtype else None
+    return params.quantise(x) if x.dtype == np.float32 and np.isfinite(x).all() else None
