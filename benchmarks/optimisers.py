@@ -58,8 +58,8 @@ if __name__ == "__main__":
         for name, source in models(Path(folder)):
             print(f"| {name} | none |", "{:,} | {} | | |".format(*count_nodes(source)))
             output = f"{folder}/out.onnx"
-            ours = fix(source, output, "--no-verify", rounds=2)
-            verified = fix(source, output, rounds=2)
+            ours = fix(source, output, "-t", "ort-cpu", "--no-verify", rounds=2)
+            verified = fix(source, output, "-t", "ort-cpu", rounds=2)
             for tool in ("onnxpad", "onnxpad, verified", *OTHERS):
                 script = f"import onnx, sys; _, source, output = sys.argv; {OTHERS.get(tool)}"
                 try:

@@ -51,7 +51,9 @@ if __name__ == "__main__":
         source, output, seconds = Path(here, "m.onnx"), Path(there, "m.onnx"), []
         for count in (10_000, 100_000):
             many_nodes(count, source)
-            seconds.append(fix(source, output, "--no-verify", "--dim", "n=1..", rounds=2)[0])
+            seconds.append(
+                fix(source, output, "-t", "ort-cpu", "--no-verify", "--dim", "n=1..", rounds=2)[0]
+            )
             assert len(onnx.load(output).graph.node) == count * 6 // 10
         print(f"100,000 nodes take {seconds[1] / seconds[0]:.1f} times as long as 10,000")
         heavy_weights(source)

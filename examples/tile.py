@@ -47,7 +47,9 @@ net = RoundTrip(sys.argv[1] if len(sys.argv) > 1 else "stabilityai/sd-vae-ft-mse
 torch.onnx.export(net, (torch.from_numpy(x),), "vae.onnx", dynamo=False, input_names=["image"])
 
 report = onnxpad.edit("vae.onnx", "tiling.onnx", mode="wrap").report
-print(report.findings[0].cause, f"{report.verification[0].status}: {report.verification[0].detail}")
+print(report.findings[0].cause)
+for step in report.verification[:2]:
+    print(f"{step.status}: {step.detail}")
 
 picture = Image.new("RGB", (2 * SHOWN * ZOOM + 12, SHOWN * ZOOM + 24), "white")
 for place, (title, path) in enumerate({"before": "vae.onnx", "after": "tiling.onnx"}.items()):

@@ -9,8 +9,13 @@ from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 Status = Literal["verified", "failed", "not compared"]
+Subject = Literal["rewrites", "model", "module", "edit"]
 
 REPORT_FORMAT = 1
+DEFINITION = "the definition"
+"""The `runtime` of a verification that ran on none."""
+MODEL = "MODEL"
+"""Stands for the model's path in a command that a finding suggests."""
 
 
 class OnnxPadError(Exception):
@@ -32,16 +37,9 @@ class VerificationError(OnnxPadError):
         return type(self), (str(self), self.report)
 
 
-class Broken(Exception):
-    """A comparison found the result wrong where the original is right, which is a fault of ours."""
-
-    def __init__(self, step: Verification) -> None:
-        self.step = step
-
-
 @dataclass(frozen=True)
 class Finding:
-    """One fact about one node. A problem that `fix` repaired has severity "info".
+    """One fact about one node. A problem that `fix` has `repaired` has severity "info".
 
     `least_length` is of the inputs' axes `dims`, or, with none, of the node's own axis.
     """
@@ -55,13 +53,14 @@ class Finding:
     least_length: int | None = None
     evidence: Literal["measured", "source"] | None = None
     dims: tuple[str, ...] = ()
+    repaired: bool = False
 
 
 @dataclass(frozen=True)
 class Verification:
     """One comparison: its subject, what ran it, and how it ended."""
 
-    subject: Literal["rewrites", "model", "module", "edit"]
+    subject: Subject
     runtime: str
     status: Status
     detail: str
@@ -96,7 +95,9 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether no error remains on the requested targets."""
+        """Whether no comparison failed, and no error remains on the requested targets."""
+        if any(step.status == "failed" for step in self.verification):
+            return False
         requested = {summary.target for summary in self.targets if summary.requested}
         return not any(
             finding.severity == "error" and (not finding.targets or requested & {*finding.targets})
@@ -114,7 +115,10 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def brief(error: object, limit: int = 300) -> str:
-    """Another library's message as one short printable line."""
+def brief(error: object, limit: int = 400) -> str:
+    """Another library's message as one short printable line.
+
+    A long one loses its middle, since runtimes name the node first and the cause last.
+    """
     text = printable(" ".join(str(error).split()))
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    return text if len(text) <= limit else f"{text[: limit // 2 - 2]} ... {text[3 - limit // 2 :]}"

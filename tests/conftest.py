@@ -5,8 +5,8 @@ import runtimes
 from graphs import feeds_for, parse
 
 import onnxpad
-from onnxpad._api import blocked
 from onnxpad._meaning import pad
+from onnxpad._runtime import blocked
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import Worker
 

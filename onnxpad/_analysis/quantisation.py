@@ -64,3 +64,8 @@ def fold(op: str, inputs: Sequence[Fact]) -> Array | None:
     if op == DEQUANTISE:
         return params.dequantise(x) if x.dtype == params.dtype else None
     return params.quantise(x) if x.dtype == np.float32 and np.isfinite(x).all() else None
+
+
+def is_quantised_op(op_type: str) -> bool:
+    """Whether an operator rounds its output to a few bits."""
+    return op_type.startswith(("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm"))

@@ -211,6 +211,16 @@ def _resize(node: Node) -> PartialDims:
     return dims
 
 
+def is_ambiguous(resize: Node) -> bool:
+    """Whether a fixed size times a scale is another whole number in float32 than in float64."""
+    with contextlib.suppress(*folding.CANNOT_FOLD):
+        is_stretched = resize.given.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+        pairs = zip(resize.dims(), _resize(resize), strict=True)
+        is_lost = any(isinstance(old, int) and new is None for old, new in pairs)
+        return is_lost and is_stretched and not resize[3].dtype
+    return False
+
+
 def _scaled(node: Node, size: Integer, scale: float) -> Integer | None:
     if isinstance(size, int):
         in_double, in_float = int(size * scale), int(np.float32(size) * np.float32(scale))

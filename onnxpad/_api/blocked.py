@@ -1,168 +1,34 @@
-"""Has onnxruntime optimise a model, and then keeps its pads in the channel-blocked layout."""
+"""Blocked files: what `fix --blocked` reports, and what other commands make of one."""
 
 from __future__ import annotations
 
-import functools
-import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 
-from onnxpad._analysis.values import Facts
-from onnxpad._edit.editor import edit
-from onnxpad._edit.patch import Patch
-from onnxpad._files import protos
-from onnxpad._files.convert import to_ir, to_proto
-from onnxpad._files.load import Source, load
-from onnxpad._passes import blocked
-from onnxpad._read.survey import survey
+from onnxpad import _findings as kinds
+from onnxpad._files.load import Source
 from onnxpad._report import Finding, OnnxPadError, printable
-from onnxpad._runtime import providers
-from onnxpad._runtime.job import Job
-from onnxpad._runtime.library import library_for
-from onnxpad._runtime.worker import Worker
+from onnxpad._runtime.blocked import block_of, make_file
 from onnxpad._targets import DEFAULT, Target
 
-_KEY = "onnxpad.block"
-_MOST_WEIGHT_BYTES = 10**9  # the weights are copied several times on the way
-_PROBE = f"""<ir_version: 8, opset_import: ["" : 17, "{blocked.DOMAIN}" : 1]>
-g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{ y = {blocked.DOMAIN}.ReorderInput (x) }}"""
-_PROBE_FEEDS = {"x": np.zeros((1, 4, 1, 1), np.float32)}
-_NO_LAYOUT = "onnxruntime has no blocked layout on this CPU"
 
-
-def open_blocked(source: Source, options: Any) -> tuple[Any, list[str]]:
-    """A session, or None for an ordinary one, and the reason for each pad that gains nothing."""
-    used = {node.op_type for node in protos.nodes(source.skeleton)}
-    if not {"Pad", "Conv"} <= used or block_of(source.skeleton):
-        return None, []
-    try:
-        if options.graph_optimization_level.name not in ("ORT_ENABLE_ALL", "ORT_ENABLE_LAYOUT"):
-            raise OnnxPadError("the options lower the optimisation level")
-        if options.optimized_model_filepath:
-            raise OnnxPadError("the options save the optimised model")
-        _require_small(source)
-        block = block_size()
-        optimised = _optimise(source, options)
-        model, count, reasons = _keep_blocked(optimised, block)
-        if not count:
-            return None, reasons or ["No pad lies beside a convolution that onnxruntime blocks."]
-        content = optimised.weights.embed(to_proto(model))
-        return providers.open_session(content, DEFAULT, options), reasons
-    except (OnnxPadError, OSError) as error:
-        return None, [f"No pad runs in the blocked layout: {str(error).rstrip('.')}."]
-
-
-def for_a_file(source: Source) -> tuple[Source, list[Finding]]:
-    """The graph that a session would run, made to fail on a CPU that it does not suit."""
-    _require_small(source)
-    with Worker(DEFAULT) as worker, tempfile.TemporaryDirectory(prefix="onnxpad-") as folder:
-        probe = worker.run(Job(onnx.parser.parse_model(_PROBE).SerializeToString(), _PROBE_FEEDS))
-        if probe.failure:
-            raise OnnxPadError(f"Cannot write a blocked file: {_NO_LAYOUT}.")
-        block, path = int(probe.outputs[0].shape[1]), f"{folder}/optimised.onnx"
-        content, library = source.weights.embed(source.skeleton), library_for(source.skeleton)
-        if failure := worker.run(Job(content, {}, library=library, optimised=path)).failure:
-            raise OnnxPadError(f"Cannot write a blocked file: {failure}")
-        optimised, version = load(path, source.weights), worker.version
-    model, count, reasons = _keep_blocked(optimised, block)
-    notes = [
-        Finding("not-blocked", "info", "", (), reason, "Nothing is wrong.") for reason in reasons
-    ]
-    if not count:
-        cause = "No pad could run in the blocked layout, so the file is an ordinary one."
-        return source, [
-            *notes,
-            Finding("not-blocked", "warning", "", (), cause, "Nothing is wrong."),
-        ]
-    edit(model, blocked.guards(Facts(model, optimised.weights), block))
-    skeleton = to_proto(model)
-    used = {"", *(node.domain for node in protos.nodes(skeleton))}
-    imports = [entry for entry in skeleton.opset_import if entry.domain in used]
-    skeleton.ClearField("opset_import")
-    skeleton.opset_import.extend(imports)
-    skeleton.metadata_props.add(key=_KEY, value=str(block))
-    remedy = f"It holds operators private to onnxruntime {version}. Keep the original too."
-    note = Finding("blocked-file", "info", "", (), _suits(block), remedy)
-    return replace(source, skeleton=skeleton), [note, *notes]
-
-
-def block_of(model: onnx.ModelProto) -> str | None:
-    """The block that a file of ours is for."""
-    return next((entry.value for entry in model.metadata_props if entry.key == _KEY), None)
+def block(source: Source) -> tuple[Source, list[Finding]]:
+    made = make_file(source)
+    notes = [kinds.NOT_BLOCKED(why=reason) for reason in made.reasons]
+    if made.source is None:
+        return source, [*notes, kinds.NOTHING_BLOCKED()]
+    return made.source, [kinds.BLOCKED_FILE_MADE(block=made.block, version=made.version), *notes]
 
 
 def require_plain(model: onnx.ModelProto) -> None:
-    if block := block_of(model):
-        raise OnnxPadError(f"{_suits(block)} Give the model that it was made from.")
+    if size := block_of(model):
+        what = kinds.BLOCKED_FILE_IS.format(block=printable(size))
+        raise OnnxPadError(f"{what} Give the model that it was made from.")
 
 
-def what_it_is(model: onnx.ModelProto, targets: Sequence[Target]) -> Iterator[Finding]:
-    if block := block_of(model):
-        remedy = "For any other runtime or CPU, fix the model that it was made from."
-        others = tuple(str(target) for target in targets if target.name != DEFAULT)
-        yield Finding(
-            "blocked-file", "error" if others else "info", "", others, _suits(block), remedy
-        )
-
-
-def _suits(block: object) -> str:
-    return (
-        f"This is a blocked file, from `fix --blocked`: only onnxruntime's CPU provider runs it, "
-        f"and only on a CPU with channel blocks of {printable(block)}."
-    )
-
-
-def _require_small(source: Source) -> None:
-    if source.weights.total_bytes > _MOST_WEIGHT_BYTES:
-        raise OnnxPadError("Weights of over 1 GB are not put in the blocked layout.")
-
-
-def _keep_blocked(optimised: Source, block: int) -> tuple[Any, int, list[str]]:
-    """The edited model, how many pads are now blocked, and why the others are not."""
-    model = to_ir(optimised.skeleton)
-    edit(model, blocked.ranks(model))
-    found = list(blocked.propose(survey(model, optimised.weights), block))
-    patches = [patch for _, patch in found if isinstance(patch, Patch)]
-    edit(model, patches)
-    edit(model, list(blocked.only_for_sizes(model, block)))
-    refused = ((site.label, why) for site, why in found if isinstance(why, str))
-    return (
-        model,
-        len(patches),
-        [f"'{label}' leaves the blocked layout, since {why}." for label, why in refused],
-    )
-
-
-@functools.cache
-def block_size() -> int:
-    """ReorderInput rounds the channels up to it. Raises if this CPU has no blocked layout."""
-    options = providers.onnxruntime(DEFAULT).SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    try:
-        session = providers.open_session(
-            onnx.parser.parse_model(_PROBE).SerializeToString(), DEFAULT, options
-        )
-    except OnnxPadError:
-        raise OnnxPadError(_NO_LAYOUT) from None
-    return int(session.run(None, _PROBE_FEEDS)[0].shape[1])
-
-
-def _optimise(source: Source, options: Any) -> Source:
-    """The user's own options are used, since they cannot be copied and may shape the graph."""
-    before = options.enable_profiling, options.log_severity_level
-    with tempfile.TemporaryDirectory(prefix="onnxpad-") as folder:
-        path = Path(folder, "optimised.onnx")
-        options.optimized_model_filepath = str(path)
-        # It would warn that the saved graph suits only this CPU.
-        options.enable_profiling, options.log_severity_level = False, 3
-        try:
-            providers.open_session(source.weights.embed(source.skeleton), DEFAULT, options)
-        finally:
-            options.optimized_model_filepath = ""
-            options.enable_profiling, options.log_severity_level = before
-        return load(path)
+def findings(model: onnx.ModelProto, targets: Sequence[Target]) -> Iterator[Finding]:
+    if size := block_of(model):
+        others = [target for target in targets if target.name != DEFAULT]
+        kind = kinds.BLOCKED_FILE_ELSEWHERE if others else kinds.BLOCKED_FILE
+        yield kind("", others, block=printable(size))

@@ -2,49 +2,44 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from onnxpad import _findings as kinds
 from onnxpad import _progress
 from onnxpad._analysis.values import axis_name
-from onnxpad._api import blocked as blocking
-from onnxpad._api.fix import Output, failure, fixed, verifying
+from onnxpad._api.fix import Output, fix_source, load_for_writing, verifying, write
 from onnxpad._api.request import DimRanges, Request, Targets, inputs_for, request
 from onnxpad._api.result import Result
+from onnxpad._compare.machines import RunnerLike
 from onnxpad._edit import editor
 from onnxpad._edit.names import site_label
-from onnxpad._edit.patch import Patch
-from onnxpad._files import protos
+from onnxpad._edit.patch import Change
 from onnxpad._files.convert import quiet, to_proto
-from onnxpad._files.load import ModelLike, Source, load
-from onnxpad._files.save import check_destination
+from onnxpad._files.load import ModelLike, Source
 from onnxpad._meaning.pad import ONNX_MODES, Mode
 from onnxpad._passes import mode as modes
 from onnxpad._passes import multiple as multiples
-from onnxpad._passes.context import Context, Goal
+from onnxpad._passes.context import Context
 from onnxpad._plan import rounds
 from onnxpad._progress import Progress
 from onnxpad._read.axes import Axes, InputAxis
 from onnxpad._read.survey import Survey
-from onnxpad._report import Finding, OnnxPadError, Report, Verification, printable
-from onnxpad._runtime.runner import RunnerLike
-from onnxpad._targets import DEFAULT
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._verify.verdict import Verdict
 
 if TYPE_CHECKING:
-    from onnxpad._trials.verifier import Verifier
+    from onnxpad._verify.verifier import Verifier
 
 _TORCHS_NAMES = {"circular": "wrap", "replicate": "edge", "zeros": "constant"}
 _RUN_TIME_PAD = 11  # the first opset whose Pad takes amounts as an input
 
-Told = Finding | Verification
-
 
 @dataclass(frozen=True)
-class Wish:
-    """What is to change. A `multiple` of 0 asks for the least that the graph needs."""
+class Edit:
+    """What is to change. A `multiple` of 0 asks for the smallest that the graph needs."""
 
     mode: Mode | None
     axes: tuple[int, ...] | None
@@ -58,7 +53,7 @@ def edit(
     mode: str | None = None,
     axes: Iterable[int] | None = None,
     multiple: int | str | None = None,
-    target: Targets = DEFAULT,
+    target: Targets | None = None,
     opset: str | int = "auto",
     any_size: bool = False,
     custom_op: bool = False,
@@ -67,6 +62,7 @@ def edit(
     dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     blocked: bool = False,
+    strict: bool = False,
 ) -> Result:
     """Change what a model does at its borders, and then `fix` the result.
 
@@ -80,13 +76,23 @@ def edit(
     Raises:
         OnnxPadError: The model cannot be edited so, or as for `fix`.
     """
-    options = {"opset": opset, "any_size": any_size, "custom_op": custom_op, "blocked": blocked}
-    asked = request(target, verify=verify, inputs=inputs, dims=dims, runner=runner, **options)  # type: ignore[arg-type]
+    asked = request(
+        target,
+        opset=opset,
+        any_size=any_size,
+        custom_op=custom_op,
+        verify=verify,
+        inputs=inputs,
+        dims=dims,
+        runner=runner,
+        blocked=blocked,
+        strict=strict,
+    )
     with _progress.shown("Reading the model") as progress:
-        return run_edit(model, output, asked, progress, wish(mode, axes, multiple))
+        return run_edit(model, output, asked, progress, read_edit(mode, axes, multiple))
 
 
-def wish(mode: str | None, axes: Iterable[int] | None, multiple: int | str | None) -> Wish:
+def read_edit(mode: str | None, axes: Iterable[int] | None, multiple: int | str | None) -> Edit:
     if mode is None and multiple is None:
         raise OnnxPadError("Say what to change: a mode, a multiple, or both.")
     name = str(mode).strip().lower()
@@ -107,167 +113,129 @@ def wish(mode: str | None, axes: Iterable[int] | None, multiple: int | str | Non
     if listed == ():
         raise OnnxPadError("axes must be a list of one or more whole numbers.")
     step = None if multiple is None else int(text) if is_number else 0
-    return Wish(None if mode is None else Mode(name), listed, step)
+    return Edit(None if mode is None else Mode(name), listed, step)
 
 
 @quiet()
 def run_edit(
-    model: ModelLike, output: Output, asked: Request, progress: Progress, wanted: Wish
+    model: ModelLike, output: Output, asked: Request, progress: Progress, wanted: Edit
 ) -> Result:
+    verdict = Verdict()
     with verifying(asked, progress) as verifier:
-        source = load(model)
-        blocking.require_plain(source.skeleton)
-        if output is not None:
-            check_destination(output, source.weights.files)
+        source = loaded = load_for_writing(model, output, asked)
         progress("Editing")
-        editing = _Editing(source, wanted, asked, verifier)
-        told = [*editing.to_a_multiple(), *editing.to_a_mode()]
-        return fixed(model, source, output, asked, verifier, progress, told, editing.source)
+        if wanted.mode is not None:
+            source = _to_a_mode(source, wanted.mode, wanted.axes, asked, verifier, verdict)
+        if wanted.multiple is not None:
+            source = _to_a_multiple(source, wanted.multiple, wanted.axes, asked, verifier, verdict)
+        asked = replace(asked, goal=replace(asked.goal, new_mode=wanted.mode))
+        fixed = fix_source(source, asked, None if verdict.broken else verifier, progress, verdict)
+    fixed = replace(fixed, work=replace(fixed.work, before=loaded.skeleton))
+    return write(model, fixed.result, fixed.report(asked), output, progress)
 
 
-class _Editing:
-    """Each step leaves its result in `source`."""
+def _to_a_mode(
+    source: Source,
+    mode: Mode,
+    indices: Sequence[int] | None,
+    asked: Request,
+    verifier: Verifier | None,
+    verdict: Verdict,
+) -> Source:
+    survey = rounds.read(source, asked.goal)
+    axes = Axes(survey)
+    chosen = None if indices is None else _named(axes, indices)
+    borders, unchanged = modes.propose(Context(survey), axes, chosen, mode)
+    verdict.findings.append(kinds.MODE_CHANGED(mode=mode, count=len(borders), left=len(unchanged)))
+    for border in (border for border in borders if border.assumes_multiple):
+        verdict.findings.append(kinds.ASSUMES_MULTIPLE(site_label(border.change.node)))
+    for left in unchanged:
+        kind = kinds.NOT_CHANGED if left.is_certain else kinds.MAYBE_NOT_CHANGED
+        verdict.findings.append(kind(site_label(left.node), op=left.node.op_type, why=left.why))
+    checks = verifier and verifier.edit_checks(
+        source, survey, axes, inputs_for(source, asked, survey)
+    )
+    result = _apply(source, survey, [border.change for border in borders])
+    if checks and borders:
+        checks.has_the_mode(verdict, result, rounds.read(source, asked.goal), borders, mode)
+    if checks and mode is Mode.WRAP:
+        checks.tiles(verdict, result, chosen or axes.spatial)
+    return result
 
-    def __init__(
-        self, source: Source, wanted: Wish, asked: Request, verifier: Verifier | None
-    ) -> None:
-        self.source, self._wanted, self._asked, self._verifier = source, wanted, asked, verifier
-        self._inputs = inputs_for(source, asked)
-        self._goal = Goal(asked.goal.targets, ranges=asked.goal.ranges)
 
-    def to_a_multiple(self) -> Iterator[Told]:
-        if self._wanted.multiple is None:
-            return
-        survey, axes, chosen = self._read()
-        facts = survey.facts
-        padded = [
-            a for a in chosen or axes.spatial if (facts[a.value].shape or ())[a.position] is None
-        ]
-        if not padded or (chosen and len(padded) < len(chosen)):
-            raise OnnxPadError(
-                _why_not_padded([a for a in chosen or axes.spatial if a not in padded])
-            )
-        if facts.opset < _RUN_TIME_PAD:
-            raise OnnxPadError(
-                f"At opset {facts.opset} a Pad has fixed amounts. Run fix with --opset "
-                f"{_RUN_TIME_PAD} first."
-            )
-        padding = multiples.plan(facts, axes, padded, self._wanted.multiple or None)
-        for value in multiples.uncropped(facts, padding):
-            cause = "This output may grow with the padding, along an axis that is not the input's."
-            remedy = "It is left as the model gives it for the padded input."
-            yield Finding("not-cropped", "warning", str(value.name), (), cause, remedy)
-        names = " and ".join(dict.fromkeys(axis_name(*axis) for axis in padded))
-        how = "" if self._wanted.multiple else ", the least that the graph needs"
-        if padding.multiple == 1:
-            yield _note(f"The model takes any size of {names} as it is.", "Nothing is padded.")
-            return
-        cause = f"{names}: padded at the end to a multiple of {padding.multiple}{how}."
-        count = len({place for place, _ in padding.crops})
-        yield _note(cause, f"Outputs that are cropped back: {count}.")
-        before = self._apply(survey, list(multiples.propose(facts, padding)))
-        if self._verifier:
-            from onnxpad._trials import edits  # noqa: PLC0415
+def _to_a_multiple(
+    source: Source,
+    multiple: int,
+    indices: Sequence[int] | None,
+    asked: Request,
+    verifier: Verifier | None,
+    verdict: Verdict,
+) -> Source:
+    survey = rounds.read(source, asked.goal)
+    axes, facts = Axes(survey), survey.facts
+    chosen = axes.spatial if indices is None else _named(axes, indices)
 
-            check = functools.partial(
-                edits.takes_any_size, padding, self._inputs, edits.tolerance(before)
-            )
-            yield self._sound(edits.checked(self._verifier.machines, before, self.source, check))
+    def is_dynamic(axis: InputAxis) -> bool:
+        allowed = survey.allowed_lengths.get(axis_name(*axis))
+        takes_any = indices is not None or not allowed or bool(allowed.period)
+        return (facts[axis.value].shape or ())[axis.position] is None and takes_any
 
-    def to_a_mode(self) -> Iterator[Told]:
-        if (mode := self._wanted.mode) is None:
-            return
-        survey, axes, chosen = self._read()
-        found = list(modes.propose(Context(survey), axes, chosen, mode))
-        patches = [patch for _, patch in found if isinstance(patch, Patch)]
-        for node, patch in found:
-            if isinstance(patch, Patch) and patch.why == modes.ONLY_AT_MULTIPLES:
-                remedy = "At other sizes its samples now lie a little elsewhere. See --multiple."
-                yield Finding(
-                    "assumes-multiple", "warning", site_label(node), (), patch.why, remedy
-                )
-        for node, why in ((node, why) for node, why in found if isinstance(why, str)):
-            cause = f"This {node.op_type} keeps its border, since {why}."
-            remedy = "Change it in the model's source, if it matters to you."
-            yield Finding("not-changed", "warning", site_label(node), (), cause, remedy)
-        yield _note(
-            f"Borders that are now {mode}: {len(patches)}.", "The others were so, or are listed."
+    padded = list(filter(is_dynamic, chosen))
+    if not padded or (indices and padded != chosen):
+        raise OnnxPadError(_why_not_padded([axis for axis in chosen if axis not in padded]))
+    if facts.opset < _RUN_TIME_PAD:
+        raise OnnxPadError(
+            f"At opset {facts.opset} a Pad has fixed amounts. Run fix with --opset "
+            f"{_RUN_TIME_PAD} first."
         )
-        strides = {axis: axes.stride(axis) for axis in chosen or axes.spatial}
-        outputs = {
-            (place, i): track
-            for place, value in enumerate(survey.facts.model.graph.outputs)
-            for i in range(len(survey.facts[value].dims or ()))
-            if (track := axes.of(value, i)) and track.axis in strides
-        }
-        before = self._apply(survey, patches)
-        if not self._verifier:
-            return
-        from onnxpad._trials import edits  # noqa: PLC0415
+    padding = multiples.plan(survey, axes, padded, multiple or None)
+    dims = " and ".join(dict.fromkeys(axis_name(*axis) for axis in padded))
+    if padding.multiple == 1:
+        verdict.findings.append(kinds.TAKES_ANY_SIZE(dims=dims))
+        return source
+    how = "" if multiple else ", the smallest that the graph needs"
+    count = len({index for index, _ in padding.crops})
+    verdict.findings += (
+        kinds.PADDED_TO_MULTIPLE(dims=dims, multiple=padding.multiple, how=how, count=count),
+        *(kinds.NOT_CROPPED(str(value.name)) for value in padding.uncropped),
+    )
+    checks = verifier and verifier.edit_checks(
+        source, survey, axes, inputs_for(source, asked, survey)
+    )
+    result = _apply(source, survey, list(multiples.propose(facts, padding)))
+    if checks:
+        checks.takes_any_size(verdict, result, padding)
+    return result
 
-        def check(old: edits.Run, new: edits.Run) -> edits.Outcome:
-            outcome = edits.keeps_its_shapes(strides, self._inputs, old, new)
-            self._sound(Verification("edit", DEFAULT, *outcome))
-            if mode is not Mode.WRAP:
-                return outcome
-            return edits.tiles(strides, outputs, self._inputs, edits.tolerance(before), new)
 
-        yield (step := edits.checked(self._verifier.machines, before, self.source, check))
-        if step.status == "failed":
-            cause = f"The result does not tile: {step.detail}."
-            remedy = (
-                "Look at any border that is listed as not changed, and for what depends on the "
-                "position, such as an embedding or a convolution with no padding."
-            )
-            yield Finding("does-not-tile", "error", "", (), cause, remedy, evidence="measured")
-
-    def _read(self) -> tuple[Survey, Axes, list[InputAxis] | None]:
-        survey = rounds.read(self.source, self._goal)
-        axes = Axes(survey)
-        return survey, axes, None if self._wanted.axes is None else _named(axes, self._wanted.axes)
-
-    def _apply(self, survey: Survey, changes: Sequence[Any]) -> Source:
-        """Returns the model as it was."""
-        before = self.source
-        if editor.edit(survey.facts.model, changes):
-            self.source = replace(before, skeleton=to_proto(survey.facts.model))
-        return before
-
-    def _sound(self, step: Verification) -> Verification:
-        if step.status == "failed":
-            opset, nodes = protos.opset(self.source.skeleton), len(self.source.skeleton.graph.node)
-            raise failure(
-                Report((), (), nodes, nodes, opset, opset, {"found": 0}, windows={"found": 0}), step
-            )
-        return step
+def _apply(source: Source, survey: Survey, changes: Sequence[Change]) -> Source:
+    if not editor.edit(survey.facts.model, changes):
+        return source
+    return replace(source, skeleton=to_proto(survey.facts.model))
 
 
 def _named(axes: Axes, indices: Sequence[int]) -> list[InputAxis]:
-    """Of each input that has spatial axes, or else of the first."""
+    """The axes with these indices, in each input that has spatial axes, or else in the first."""
     inputs = dict.fromkeys(axis.value for axis in axes.spatial or axes.every[:1])
-    found = []
+    named = []
     for value in inputs:
         own = [axis for axis in axes.every if axis.value is value]
         if wrong := [i for i in indices if not -len(own) <= i < len(own)]:
             name = printable(value.name)
             raise OnnxPadError(f"The input '{name}' has {len(own)} axes, and no axis {wrong[0]}.")
-        found += sorted({own[i] for i in indices}, key=lambda axis: axis.position)
-    if not found:
+        named += sorted({own[i] for i in indices}, key=lambda axis: axis.position)
+    if not named:
         raise OnnxPadError("No input of the model states its axes, so none can be named.")
-    return found
+    return named
 
 
-def _why_not_padded(fixed_axes: Sequence[InputAxis]) -> str:
-    if not fixed_axes:
+def _why_not_padded(static_axes: Sequence[InputAxis]) -> str:
+    if not static_axes:
         return (
             "No convolution, pool or Resize works along an axis of the inputs. Name some: --axes."
         )
-    value, axis = fixed_axes[0]
+    value, axis = static_axes[0]
     return (
         f"Axis {axis} of the input '{printable(value.name)}' has a fixed size, which the model's "
         f"other sizes may be built on. Export it again with that axis dynamic."
     )
-
-
-def _note(cause: str, remedy: str) -> Finding:
-    return Finding("edited", "info", "", (), cause, remedy)

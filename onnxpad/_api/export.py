@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import warnings
+from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any
 
+import onnx
+import onnx_ir as ir
+
+from onnxpad import _findings as kinds
 from onnxpad import _progress
-from onnxpad._api.request import DimRanges, Targets, request
-from onnxpad._api.result import Result
-from onnxpad._report import OnnxPadError
-from onnxpad._runtime.runner import RunnerLike
+from onnxpad._analysis.symbols import Ranges
+from onnxpad._api.fix import run_fix
+from onnxpad._api.request import DimRanges, Request, Targets, request
+from onnxpad._api.result import Result, as_given
+from onnxpad._compare.machines import RunnerLike
+from onnxpad._files.load import load
+from onnxpad._files.save import check_destination, save
+from onnxpad._progress import Progress
+from onnxpad._report import OnnxPadError, Report, printable
 from onnxpad._targets import DEFAULT
 
 _OWN = ("frozen-padding", "export-differs", "external-data")
@@ -21,7 +33,7 @@ def export(
     args: Any = (),
     f: str | os.PathLike[str] | IO[bytes] | None = None,
     *,
-    target: Targets = DEFAULT,
+    target: Targets | None = None,
     opset_version: int | None = 19,
     any_size: bool = False,
     custom_op: bool = False,
@@ -47,11 +59,11 @@ def export(
     Warns:
         UserWarning: For each error finding, and each size at which the file is not the module.
     """
-    from onnxpad.torch._exporter import export_and_fix  # noqa: PLC0415
-    from onnxpad.torch._subject import Subject  # noqa: PLC0415
+    import onnxpad.torch  # noqa: F401, PLC0415  (it says what to install)
+    from onnxpad._export.subject import Subject  # noqa: PLC0415
 
     asked = request(
-        target,
+        DEFAULT if target is None and runner is None else target,  # each pad becomes one Pad
         opset=opset_version or 19,
         any_size=any_size,
         custom_op=custom_op,
@@ -62,7 +74,7 @@ def export(
     if not isinstance(asked.opset, int):
         raise OnnxPadError(f"opset_version must be a number, not '{asked.opset}'.")
     with _progress.shown("Exporting") as progress:
-        result = export_and_fix(Subject(module, args, torch_options), f, asked, progress)
+        result = _export_and_fix(Subject(module, args, torch_options), f, asked, progress)
     loud = [
         f"{finding.code}: {finding.cause} {finding.remedy}"
         for finding in result.report.findings
@@ -71,3 +83,50 @@ def export(
     for text in dict.fromkeys(loud):
         warnings.warn(text, stacklevel=2)
     return result
+
+
+def _export_and_fix(
+    subject: Any,
+    f: str | os.PathLike[str] | IO[bytes] | None,
+    asked: Request,
+    progress: Progress,
+) -> Result:
+    from onnxpad._export.exporter import best_export, on_the_thaw  # noqa: PLC0415
+
+    def fix(path: Path, ranges: Ranges) -> Report:
+        return run_fix(
+            path, path, replace(asked, goal=replace(asked.goal, ranges=ranges)), progress
+        ).report
+
+    output = Path(f) if isinstance(f, str | os.PathLike) else None
+    if isinstance(f, str | os.PathLike):
+        check_destination(f)
+    # Beside the output, since the system's temporary folder may be too small for the weights.
+    beside = output and output.absolute().parent
+    with tempfile.TemporaryDirectory(prefix=".onnxpad-", dir=beside) as folder:
+        best = best_export(
+            subject,
+            asked.goal.ranges,
+            int(asked.opset),
+            Path(folder),
+            fix,
+            progress,
+            verify=asked.verify,
+        )
+        told = (*best.verdict.findings, *on_the_thaw(best.thaw), *best.report.findings)
+        steps = (*best.report.verification, *[best.verdict.step] * asked.verify)
+        report = replace(best.report, findings=told, verification=steps, output=None)
+        if output is None:
+            whole = onnx.load(best.path)
+            if f is not None:
+                onnx.save(whole, f)
+            return Result(report, lambda: ir.from_proto(whole))
+        progress("Writing the model")
+        source = load(best.path)
+        moved = save(source.skeleton, source, output)
+    files = {span.path.name for span in moved.values()}
+    pages = [target for target in asked.goal.targets if target.runtime.in_a_page]
+    kind = kinds.EXTERNAL_DATA_IN_A_PAGE if pages else kinds.EXTERNAL_DATA
+    told += tuple(kind("", pages, name=printable(name)) for name in files)
+    report = replace(report, findings=told, output=os.fspath(output))
+    return Result(report, lambda: as_given(output, source.skeleton, source, moved))

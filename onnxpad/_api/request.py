@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
+from onnxpad import _findings as kinds
 from onnxpad import _targets
-from onnxpad._analysis.values import Facts, axis_name
+from onnxpad._analysis.values import Facts
+from onnxpad._compare.inputs import Inputs, dynamic_axes
+from onnxpad._compare.machines import RunnerLike
 from onnxpad._edit.editor import edit
-from onnxpad._edit.patch import Declaration
 from onnxpad._files.convert import to_ir, to_proto
 from onnxpad._files.load import Source
 from onnxpad._meaning.pad import LONGEST
+from onnxpad._passes import pin
 from onnxpad._passes.context import Goal
+from onnxpad._read.survey import Survey
 from onnxpad._report import Finding, OnnxPadError, printable
-from onnxpad._runtime.runner import RunnerLike
 from onnxpad._targets import DEFAULT, RUNNER, RUNTIMES, Target
-from onnxpad._trials.inputs import Inputs, dynamic_axes
 
 Targets = str | Iterable[str]
 DimRanges = Mapping[str, tuple[int | None, int | None]]
@@ -35,6 +36,7 @@ class Request:
     inputs: Mapping[str, Any] | None = None
     runner: RunnerLike | None = None
     blocked: bool = False
+    strict: bool = False
 
 
 def request(
@@ -48,8 +50,9 @@ def request(
     dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
     blocked: bool = False,
+    strict: bool = False,
 ) -> Request:
-    is_named = target is not None and target is not DEFAULT
+    is_named = target is not None
     targets = _targets.parse(target or () if is_named else DEFAULT)
     if runner is not None:
         targets = targets if is_named else (Target(RUNNER),)
@@ -62,8 +65,9 @@ def request(
         raise OnnxPadError(f"{cannot[0]} cannot load the custom op. It is for {able} only.")
     if blocked and (cannot := [t for t in targets if t.name != DEFAULT]):
         raise OnnxPadError(f"{cannot[0]} cannot run a blocked file. It is for {DEFAULT} only.")
-    goal = Goal(targets, any_size, custom_op, _ranges(dims))
-    return Request(goal, parse_opset(opset), verify, inputs, runner, blocked)
+    is_cautious = not (is_named or runner is not None or custom_op or blocked)
+    goal = Goal(targets, any_size, custom_op, _ranges(dims), is_cautious)
+    return Request(goal, parse_opset(opset), verify, inputs, runner, blocked, strict)
 
 
 def parse_opset(opset: str | int) -> str | int:
@@ -79,8 +83,8 @@ def parse_opset(opset: str | int) -> str | int:
 
 def _ranges(dims: DimRanges | None) -> dict[str, tuple[int, int]]:
     if dims is not None and not isinstance(dims, Mapping):
-        raise OnnxPadError("dims must map the names of axes to pairs (least, greatest).")
-    found = {}
+        raise OnnxPadError("dims must map the names of axes to pairs (minimum, maximum).")
+    ranges = {}
     for name, pair in (dims or {}).items():
         try:
             low, high = (
@@ -92,12 +96,14 @@ def _ranges(dims: DimRanges | None) -> dict[str, tuple[int, int]]:
                 f"The range of '{printable(name)}' must be a pair of whole numbers or None."
             ) from None
         if not 0 <= low <= min(high, LONGEST):
-            raise OnnxPadError(f"The range of '{printable(name)}', {low}..{high}, holds no length.")
-        found[name] = low, min(high, LONGEST)
-    return found
+            raise OnnxPadError(
+                f"The range of '{printable(name)}', {low}..{high}, is empty or negative."
+            )
+        ranges[name] = low, min(high, LONGEST)
+    return ranges
 
 
-def inputs_for(source: Source, asked: Request) -> Inputs:
+def require_fitting(source: Source, asked: Request) -> None:
     """Raises if a range or an input does not fit the model."""
     names = dynamic_axes(source.skeleton)
     if unknown := [name for name in asked.goal.ranges if name not in names]:
@@ -105,45 +111,27 @@ def inputs_for(source: Source, asked: Request) -> Inputs:
             f"Its dynamic axes: {printable(', '.join(names))}" if names else "Its sizes are fixed"
         )
         raise OnnxPadError(f"The model's inputs have no axis '{printable(unknown[0])}'. {known}.")
-    return Inputs(source.skeleton, asked.inputs, asked.goal.ranges)
+    inputs_for(source, asked)
 
 
-def for_static_targets(source: Source, goal: Goal, inputs: Inputs) -> tuple[Source, list[Finding]]:
-    """Fixes the sizes that the given inputs have, if a target takes no others."""
-    static = tuple(str(target) for target in goal.targets if target.runtime.static)
+def inputs_for(source: Source, asked: Request, survey: Survey | None = None) -> Inputs:
+    allowed = survey.allowed_lengths if survey else None
+    return Inputs(source.skeleton, asked.inputs, asked.goal.ranges, allowed)
+
+
+def pin_sizes(source: Source, asked: Request) -> tuple[Source, list[Finding]]:
+    """Write the sizes of the given inputs into the model, if a target takes only fixed sizes."""
+    static = [target for target in asked.goal.targets if target.runtime.static]
     if not static or not dynamic_axes(source.skeleton):
         return source, []
-    notes, sizes = [], inputs.given_sizes()
-    if sizes:
+    notes = []
+    if sizes := inputs_for(source, asked).given_sizes():
         model = to_ir(source.skeleton)
-        pinned = (
-            Declaration(
-                v,
-                None,
-                ir.Shape(
-                    [
-                        sizes.get(axis_name(v, i), n) if _is_open(n) else n
-                        for i, n in enumerate(v.shape)
-                    ]
-                ),
-            )
-            for v in model.graph.inputs
-            if v.shape is not None
-        )
-        edit(model, pinned)
-        facts = Facts(model, source.weights)
-        shapes = ((v, facts[v].shape) for v in model.graph.outputs)
-        edit(model, (Declaration(v, None, ir.Shape(s)) for v, s in shapes if s and None not in s))
+        edit(model, pin.inputs(model, sizes))
+        edit(model, pin.outputs(Facts(model, source.weights)))
         source = replace(source, skeleton=to_proto(model))
-        cause = f"The result takes only {', '.join(f'{k} = {n}' for k, n in sizes.items())}."
-        remedy = "These targets need fixed sizes, so those of the given inputs were written in."
-        notes.append(Finding("shape-fixed", "info", "", static, cause, remedy))
+        listed = ", ".join(f"{name} = {length}" for name, length in sizes.items())
+        notes.append(kinds.SHAPE_FIXED("", static, sizes=listed))
     if left := dynamic_axes(source.skeleton):
-        cause = f"These targets need fixed sizes, and the model has none for {', '.join(left)}."
-        remedy = "Run fix with --shape, as in --shape x=1x3x224x224, for each such input."
-        notes.append(Finding("needs-static-shape", "warning", "", static, cause, remedy))
+        notes.append(kinds.NEEDS_STATIC_SHAPE("", static, dims=", ".join(left)))
     return source, notes
-
-
-def _is_open(size: Any) -> bool:
-    return not isinstance(size, int) or size < 0

@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,27 +16,29 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxpad import _findings as kinds
 from onnxpad._api.session import one_target
+from onnxpad._compare.inputs import CannotGenerate, Inputs
+from onnxpad._compare.machines import Machines
+from onnxpad._compare.outcome import NotRun
+from onnxpad._compare.runnable import Answer, Runnable
 from onnxpad._edit.editor import edit
 from onnxpad._edit.patch import Name
 from onnxpad._files import npz, protos
 from onnxpad._files.convert import to_ir, to_proto
 from onnxpad._files.load import load
-from onnxpad._files.save import check_destination, stage, write_atomically
+from onnxpad._files.save import check_destination, write_atomically
 from onnxpad._meaning.pad import Array
 from onnxpad._passes.context import Goal
-from onnxpad._plan.findings import advised
+from onnxpad._plan.findings import diagnose
 from onnxpad._read.describe import data_nodes
 from onnxpad._read.survey import Survey, survey
 from onnxpad._read.windows import is_window
 from onnxpad._report import Finding, OnnxPadError, printable
-from onnxpad._runtime.job import Answer, Job
 from onnxpad._runtime.library import library_for
 from onnxpad._runtime.profile import Step
 from onnxpad._runtime.providers import onnxruntime
-from onnxpad._runtime.worker import NotInstalled, Worker
 from onnxpad._targets import DEFAULT
-from onnxpad._trials.inputs import CannotGenerate, Inputs
 
 _TIMED_RUNS = 5
 # onnxruntime adds to the name of a node that it inlines or replaces, and this survives.
@@ -83,25 +84,29 @@ def run(
         check_destination(output, source.weights.files)
         if Path(output).resolve() == model.resolve():
             raise OnnxPadError(f"The output {printable(output)} is the model. Name an .npz file.")
-    inputs, found = Inputs(source.skeleton, given), survey(to_ir(source.skeleton), source.weights)
     library_for(source.skeleton)  # a missing library is not the model's failure
-    with tempfile.TemporaryDirectory(prefix="onnxpad-") as folder, _start(name) as worker:
-        known, _ = advised(found, Goal((chosen.installed(worker.version),)))
-        labels = _tag_pads(found)
-        try:
-            [path] = stage([to_proto(found.facts.model)], source.weights, Path(folder))
-        except OSError as error:
-            raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
-        placed = None if name == DEFAULT else f"{folder}/placed.onnx"
-        job = Job(
-            str(path), {}, placement=True, opener="onnxpad._api.session:opened", placed_graph=placed
+    with Machines([chosen]) as machines:
+        if isinstance(runtime := machines.of(chosen), NotRun):
+            onnxruntime(name)  # says what to install, if that is the cause
+            raise OnnxPadError(f"{runtime.reason}.")
+        read = survey(to_ir(source.skeleton), source.weights)
+        inputs = Inputs(source.skeleton, given, allowed=read.allowed_lengths)
+        known, _ = diagnose(read, Goal((runtime.release,)))
+        labels = _tag_pads(read)
+        placed = None if name == DEFAULT else f"{machines.staging.new_path('placed')}.onnx"
+        runnable = machines.open(
+            replace(source, skeleton=to_proto(read.facts.model)),
+            runtime,
+            placement=True,
+            as_session=True,
+            save_graph=placed,
+            repeats=1 + _TIMED_RUNS * timed,
         )
-        job = replace(job, repeats=1 + _TIMED_RUNS) if timed else job
-        feeds, answer = _first_that_runs(job, inputs, worker)
-        report = RunReport(name, worker.version, tuple(known), _described(feeds))
+        feeds, answer = _first_that_runs(runnable, inputs)
+        report = RunReport(name, runtime.machine.version, tuple(known), _describe(feeds))
         if answer.failure:
             failure = re.sub(rf"{_TAG.pattern}\w*", lambda m: labels[int(m[1])], answer.failure)
-            return replace(report, error=printable(failure.replace(str(path), str(model))))
+            return replace(report, error=printable(failure))
         copies = _copies(onnx.load(placed, load_external_data=False)) if placed else {}
     names = (value.name for value in source.skeleton.graph.output)
     arrays = dict(itertools.chain(*map(_as_arrays, names, answer.outputs)))
@@ -109,42 +114,26 @@ def run(
     if output is not None:
         write_atomically(Path(output), npz.encode(arrays))
     unblocked = (
-        Finding(
-            "not-blocked",
-            "info",
-            "",
-            (),
-            _TAG.sub(lambda m: labels[int(m[1])], note),
-            "Nothing is wrong.",
-        )
-        for note in answer.notes
+        kinds.NOT_BLOCKED(why=_TAG.sub(lambda m: labels[int(m[1])], n)) for n in answer.notes
     )
     return replace(
         report,
         findings=(*report.findings, *unblocked),
-        outputs=_described(arrays),
+        outputs=_describe(arrays),
         pads=_pad_runs(labels, answer.runs[-1], copies),
         padding_share=statistics.median(shares) if shares else None,
         output=output,
     )
 
 
-def _start(target: str) -> Worker:
-    try:
-        return Worker(target).started()
-    except NotInstalled as reason:
-        onnxruntime(target)  # says what to install, if that is the cause
-        raise OnnxPadError(f"{reason}.") from None
-
-
-def _tag_pads(found: Survey) -> list[str]:
+def _tag_pads(read: Survey) -> list[str]:
     """Name the nodes of each pad after its index in the list of labels that is returned."""
     by_label: dict[tuple[object, str], list[ir.Node]] = defaultdict(list)
-    for site in found.sites:
+    for site in read.sites:
         if nodes := [node for node in data_nodes(site.nodes, site.output) if not is_window(node)]:
             by_label[site.last.graph, site.label] += nodes
     groups = enumerate(by_label.values())
-    edit(found.facts.model, (Name(n, f"onnxpad-tag-{i}-") for i, nodes in groups for n in nodes))
+    edit(read.facts.model, (Name(n, f"onnxpad-tag-{i}-") for i, nodes in groups for n in nodes))
     return [label for _, label in by_label]
 
 
@@ -153,16 +142,16 @@ def _pad_of(node: str) -> int | None:
     return int(tag[1]) if tag else None
 
 
-def _first_that_runs(job: Job, inputs: Inputs, worker: Worker) -> tuple[dict[str, Array], Answer]:
+def _first_that_runs(runnable: Runnable, inputs: Inputs) -> tuple[dict[str, Array], Answer]:
     """Generated sizes are tried in turn. If none runs, the first failure is returned."""
     failures = []
     try:
         for feeds in itertools.chain.from_iterable(inputs.attempts()):
-            answer = worker.run(replace(job, feeds=feeds))
+            answer = runnable.answer(feeds)
             if not answer.failure:
                 return feeds, answer
             failures.append((feeds, answer))
-            if answer.crashed or "cannot open the model" in answer.failure:
+            if answer.crashed or answer.at_load:
                 break
     except CannotGenerate as reason:
         raise OnnxPadError(f"Give inputs with --input or --shape: {reason}.") from None
@@ -211,5 +200,5 @@ def _as_arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
         yield name, np.array(json.dumps(value))
 
 
-def _described(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
+def _describe(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
     return tuple(Tensor(name, x.dtype.name, list(x.shape)) for name, x in arrays.items())

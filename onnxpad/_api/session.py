@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import threading
-import warnings
 from typing import Any
 
 from onnxpad import _targets
-from onnxpad._api.blocked import open_blocked
-from onnxpad._files.load import ModelLike, load
+from onnxpad._files.load import ModelLike
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
-from onnxpad._runtime.library import library_for
+from onnxpad._runtime.sessions import open_model
 
-_REGISTERED = "onnxpad.library"
 # The caller's options cannot be copied, and are changed for a moment. Threads may share them.
 _OPTIONS_IN_USE = threading.Lock()
 
@@ -37,27 +32,11 @@ def session(model: ModelLike, *, target: str = "ort-cpu", options: Any = None) -
     name = one_target(target).name
     ort = providers.onnxruntime(name)
     if options is None:
-        return opened(model, name, ort.SessionOptions())[0]
+        return open_model(model, name, ort.SessionOptions())[0]
     if not isinstance(options, ort.SessionOptions):
         raise OnnxPadError(f"options must be a SessionOptions, not {type(options).__name__}.")
     with _OPTIONS_IN_USE:
-        return opened(model, name, options)[0]
-
-
-def opened(model: ModelLike, name: str, options: Any) -> tuple[Any, tuple[str, ...]]:
-    """The session, and why any pad is not in the blocked layout."""
-    source = load(model)
-    if library := library_for(source.skeleton):
-        _register(library, options)
-        if name == "ort-cuda" and not hasattr(ctypes.CDLL(library), "OnnxpadCudaPad"):
-            warnings.warn("The library has no CUDA kernel: its pads run on the CPU.", stacklevel=3)
-    made, reasons = open_blocked(source, options) if name == _targets.DEFAULT else (None, [])
-    if made is None:
-        content = os.fspath(source.path) if source.path else source.weights.embed(source.skeleton)
-        made = providers.open_session(content, name, options)
-    if name == "ort-webgpu" and providers.uses_software_adapter():
-        warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=3)
-    return made, tuple(reasons)
+        return open_model(model, name, options)[0]
 
 
 def one_target(given: str) -> _targets.Target:
@@ -66,12 +45,3 @@ def one_target(given: str) -> _targets.Target:
         raise OnnxPadError("A session runs on one target. Name only one.")
     providers.require_provider(first.name)
     return first
-
-
-def _register(library: str, options: Any) -> None:
-    """Options may serve several sessions, but take a library only once."""
-    try:
-        options.get_session_config_entry(_REGISTERED)
-    except RuntimeError:
-        options.register_custom_ops_library(library)
-        options.add_session_config_entry(_REGISTERED, library)

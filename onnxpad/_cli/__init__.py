@@ -24,8 +24,16 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _model = click.argument("model", type=click.Path(path_type=Path, readable=False))
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
-_verbose = click.option("-v", "--verbose", is_flag=True, help="Show every finding and target.")
+_verbose = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help="Show every finding and target, and what the runtimes print.",
+)
 _no_verify = click.option("--no-verify", is_flag=True, help="Run nothing: go by the table alone.")
+_strict = click.option(
+    "--strict", is_flag=True, help="Exit 1 unless all was seen to be right on every target."
+)
 _input = click.option(
     "--input", "arrays", multiple=True, metavar="NAME=FILE.npy", help="Values for one input."
 )
@@ -94,7 +102,7 @@ def _writes(kind: str) -> Decorator:
     options = (
         _model,
         click.option("-o", "--output", metavar="PATH", help=f"Default: MODEL.{kind}.onnx."),
-        _targets("ort-cpu"),
+        _targets("repair for ort-cpu, and do no harm on any other"),
         click.option(
             "--opset",
             default="auto",
@@ -111,6 +119,7 @@ def _writes(kind: str) -> Decorator:
         ),
         *(_no_verify, _input, _shape, _json, _dim, _runner, _verbose),
         click.option("--blocked", is_flag=True, help="Write a faster file for this kind of CPU."),
+        _strict,
     )
     return lambda command: functools.reduce(lambda f, option: option(f), options[::-1], command)
 
@@ -166,10 +175,10 @@ def edit(*, mode: str | None, axes: str | None, multiple: str | None, **options:
     """
 
     def make(*arguments: Any) -> Any:
-        from onnxpad._api.edit import run_edit, wish
+        from onnxpad._api.edit import read_edit, run_edit
         from onnxpad._cli.arguments import read_axes
 
-        return functools.partial(run_edit, wanted=wish(mode, read_axes(axes), multiple))(*arguments)
+        return run_edit(*arguments, wanted=read_edit(mode, read_axes(axes), multiple))  # type: ignore[misc]
 
     return _write("edited", make, options)
 
@@ -182,6 +191,9 @@ def edit(*, mode: str | None, axes: str | None, multiple: str | None, **options:
 @_runner
 @_verbose
 @_no_verify
+@_input
+@_shape
+@_strict
 @exits
 def check(*, model: Path, as_json: bool, verbose: bool, **options: Any) -> bool:
     """Show what is wrong with a model's padding. Changes nothing.
@@ -194,8 +206,7 @@ def check(*, model: Path, as_json: bool, verbose: bool, **options: Any) -> bool:
     with shown("Reading the model", after=0) as progress:
         from onnxpad._api.fix import run_check
 
-        everywhere = not options["targets"] and options["runner"] is None
-        report = run_check(model, _request(**options), progress, everywhere=everywhere)
+        report = run_check(model, _request(**options), progress)
     return _show(report, model, as_json=as_json, verbose=verbose, is_fixed=False)
 
 
@@ -259,7 +270,7 @@ def list_targets(*, probe: bool, as_json: bool) -> bool:
     probes = []
     if probe:
         with shown("Probing", after=0) as progress:
-            from onnxpad._api.probe import probe_installed
+            from onnxpad._verify.probes import probe_installed
 
             probes = probe_installed(progress)
     ok = all(row.agrees for runtime in probes for row in runtime.limits)

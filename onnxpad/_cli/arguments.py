@@ -7,30 +7,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxpad._compare.inputs import Sized
 from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError, brief, printable
-from onnxpad._trials.inputs import Sized
 
 
 def read_inputs(arrays: Sequence[str], shapes: Sequence[str]) -> dict[str, Array | Sized]:
-    found: list[tuple[str, Array | Sized]] = [*map(_array, arrays), *map(_shape, shapes)]
-    names = [name for name, _ in found]
+    given: list[tuple[str, Array | Sized]] = [*map(_array, arrays), *map(_shape, shapes)]
+    names = [name for name, _ in given]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise OnnxPadError(f"The input '{printable(repeated[0])}' is given more than once.")
-    return dict(found)
+    return dict(given)
 
 
 def read_dims(texts: Sequence[str]) -> dict[str, tuple[int | None, int | None]]:
-    found = {}
+    given = {}
     for text in texts:
         match = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]*)\s*(\.\.|…|$)\s*([0-9]*)\s*", text)
         if match is None or not (match[2] or match[4]):
             raise OnnxPadError(f"--dim takes NAME=MIN..MAX, not '{printable(text)}'.")
-        if match[1] in found:
+        if match[1] in given:
             raise OnnxPadError(f"The axis '{printable(match[1])}' is given more than once.")
         low, high = (int(n) if n else None for n in (match[2], match[4] if match[3] else match[2]))
-        found[match[1]] = low, high
-    return found
+        given[match[1]] = low, high
+    return given
 
 
 def read_axes(text: str | None) -> list[int] | None:

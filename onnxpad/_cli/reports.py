@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 
 from onnxpad._cli.text import EVIDENCE, count, grid, quoted, say
-from onnxpad._report import Finding, Report, TargetSummary, Verification
+from onnxpad._findings import NAME_A_TARGET
+from onnxpad._report import DEFINITION, MODEL, Finding, Report, TargetSummary, Verification
 
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 _COLOURS |= {"failed": "red", "not compared": "yellow", "verified": "green"}
@@ -36,25 +37,26 @@ def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
     groups = _grouped((f for f in ours if f.severity != "info"), lambda f: f.code)
     for alike in groups[:_MOST_GROUPS]:
         _group(alike, model)
-    notes = _grouped((f for f in ours if f.severity == "info"), lambda f: f.code)
-    repaired = [
-        alike for alike in notes if alike[0].evidence or alike[0].code.startswith("illegal")
-    ]
+    repaired = _grouped((f for f in ours if f.repaired), lambda f: f.code)
+    gains = [f for f in ours if f.code == NAME_A_TARGET.code]
     others = [t for t in report.targets if t.errors and not t.requested]
-    if repaired or others:
+    if repaired or others or gains:
         say()
     for alike in repaired[:_MOST_GROUPS]:
         say(("repaired ", "cyan"), (alike[0].code, "bold"), f"  {_where(alike)}: {alike[0].cause}")
+    if gains:
+        command = f"onnxpad fix {quoted(model)} -t ort-cpu"
+        say(f"{count(len(gains), 'pad')} could be simpler if you ship only to ort-cpu: {command}")
     if others:
         names = ", ".join(t.target + " (from source)" * (t.evidence == "source") for t in others)
         say(f"It would fail on {names}. Add -t for any that you ship to.")
-    shown = sum(map(len, (*groups[:_MOST_GROUPS], *repaired[:_MOST_GROUPS])))
+    shown = sum(map(len, (*groups[:_MOST_GROUPS], *repaired[:_MOST_GROUPS], gains)))
     if hidden := sum(f.code not in _HEADLINES for f in report.findings) - shown:
         say(f"--verbose shows {count(hidden, 'more finding')}.")
 
 
-def findings(found: Iterable[Finding], model: Path) -> None:
-    for alike in _grouped(found, lambda f: (f.code, f.targets, f.cause, f.remedy)):
+def findings(given: Iterable[Finding], model: Path) -> None:
+    for alike in _grouped(given, lambda f: (f.code, f.targets, f.cause, f.remedy)):
         _group(alike, model)
 
 
@@ -64,11 +66,10 @@ def _verdict(report: Report) -> tuple[str, str]:
         failing = ", ".join(t.target for t in requested if t.errors)
         return f"Errors{failing and ' on '}{failing}.", "bold red"
     names = ", ".join(f"{t.target} ({_how_known(t)})" for t in requested)
+    all_ran = all(step.status == "verified" for step in report.verification)
     if not report.pads["found"] + report.windows["found"]:
-        return "No errors: the model has no padding.", "bold green"
-    is_sure = all(t.seen for t in requested) and all(
-        s.status == "verified" for s in report.verification
-    )
+        return "No errors: the model has no padding.", "bold green" if all_ran else "bold yellow"
+    is_sure = all_ran and all(target.seen for target in requested)
     return f"No errors on {names}.", "bold green" if is_sure else "bold yellow"
 
 
@@ -95,7 +96,7 @@ def _counts(report: Report, *, is_fixed: bool) -> None:
 
 def _verification(steps: Sequence[Verification], *, verbose: bool) -> None:
     def subject(step: Verification) -> str:
-        if step.runtime == "the definition":
+        if step.runtime == DEFINITION:
             return "rewrites against the definition"
         return f"{'borders' if step.subject == 'rewrites' else step.subject} on {step.runtime}"
 
@@ -108,10 +109,10 @@ def _verification(steps: Sequence[Verification], *, verbose: bool) -> None:
         )
 
 
-def _grouped(found: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
+def _grouped(given: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
     """The worst first."""
     groups = defaultdict(list)
-    for finding in found:
+    for finding in given:
         groups[finding.severity, key(finding)].append(finding)
     return sorted(groups.values(), key=lambda alike: list(_COLOURS).index(alike[0].severity))
 
@@ -122,7 +123,7 @@ def _where(alike: Sequence[Finding]) -> str:
 
 
 def _group(alike: Sequence[Finding], model: Path) -> None:
-    """The one that asks for the longest input speaks for the others."""
+    """Print alike findings as one: the one that asks for the longest input."""
     first = max(alike, key=lambda finding: (bool(finding.dims), finding.least_length or 0))
     affected = ", ".join(dict.fromkeys(target for finding in alike for target in finding.targets))
     where = _where([first, *alike])
@@ -134,4 +135,4 @@ def _group(alike: Sequence[Finding], model: Path) -> None:
         affected and f"  [{affected}]",
     )
     say(_INDENT, first.cause, " (From source, not run.)" if first.evidence == "source" else "")
-    say(_INDENT, first.remedy.replace("fix MODEL", f"fix {quoted(model)}"))
+    say(_INDENT, first.remedy.replace(f" {MODEL} ", f" {quoted(model)} "))

@@ -11,8 +11,8 @@ from onnxpad._cli.reports import findings
 from onnxpad._cli.text import EVIDENCE, count, grid, say
 
 if TYPE_CHECKING:
-    from onnxpad._api.probe import Probe
     from onnxpad._api.run import RunReport
+    from onnxpad._verify.probes import Probe
 
 
 def run_report(report: RunReport, model: Path) -> None:
@@ -58,8 +58,8 @@ def targets(table: Sequence[dict[str, Any]]) -> None:
         say()
 
 
-def probes(found: Sequence[Probe]) -> None:
-    for probe in found:
+def probes(results: Sequence[Probe]) -> None:
+    for probe in results:
         if probe.version is None:
             say((probe.target, "bold"), f"  not probed: {probe.reason}")
             continue

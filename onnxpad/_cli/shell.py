@@ -6,9 +6,12 @@ import contextlib
 import functools
 import io
 import json
+import logging
 import os
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -20,21 +23,55 @@ def print_json(**fields: object) -> None:
     click.echo(json.dumps({"format": REPORT_FORMAT, **fields}, indent=2))
 
 
+class _Stopped(KeyboardInterrupt):
+    """A signal asked the program to end. It unwinds as Ctrl-C does, so that all is cleaned up."""
+
+
+def _stop(number: int, _: object) -> None:
+    raise _Stopped(number)
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A signal that the caller ignores, as nohup does, stays ignored."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    with contextlib.ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, _stop))
+        yield
+
+
+@contextlib.contextmanager
+def _showing_what_children_print() -> Iterator[None]:
+    log, handler = logging.getLogger("onnxpad"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+
+
 def exits(command: Callable[..., bool]) -> Callable[..., None]:
     """Exit 0 if the command returns true, 1 if false, and 2 on bad input."""
 
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
+        showing = _showing_what_children_print if options.get("verbose") else contextlib.nullcontext
         try:
-            sys.exit(0 if command(**options) else 1)
+            with _unwinding_on_signals(), showing():
+                sys.exit(0 if command(**options) else 1)
         except OnnxPadError as error:
             if options["as_json"]:
                 print_json(ok=False, error=str(error))
             click.echo(f"error: {error}", err=True)
             sys.exit(2)
-        except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
-            sys.exit(130)
+        except KeyboardInterrupt as stop:
+            with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
+                click.echo("Interrupted.", err=True)
+            sys.exit(128 + (stop.args[0] if isinstance(stop, _Stopped) else signal.SIGINT))
 
     return wrapper
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpad._edit.names import MARK, origin, site_label
+from onnxpad._edit.names import origin, site_label
 from onnxpad._edit.patch import (
     Adapter,
     Change,
@@ -21,6 +21,7 @@ from onnxpad._edit.patch import (
     Opset,
     OwnFunction,
     Patch,
+    Replacement,
 )
 from onnxpad._files.convert import all_graphs, function_of_graphs, name_of, subgraphs
 from onnxpad._meaning.pad import Array
@@ -74,11 +75,13 @@ class _Editor:
         match change:
             case Patch():
                 for node, operand in change.replacements.items():
-                    self._move_up(change.needs_first, node)
-                    if isinstance(operand, Fragment):
-                        self._replace(node, self._splice(operand, node))
-                    else:
-                        self._bypass(node, self._current(operand))
+                    self.apply(Replacement(node, operand, change.needs_first))
+            case Replacement(node, operand, needs_first):
+                self._move_up(needs_first, node)
+                if isinstance(operand, Fragment):
+                    self._replace(node, self._splice(operand, node))
+                else:
+                    self._bypass(node, self._current(operand))
             case Adapter(value, fragment, is_output):
                 node = self._after_output(value) if is_output else self._after_input(value)
                 self._replace(node, self._splice(fragment, node))
@@ -139,7 +142,7 @@ class _Editor:
         for node in fragment.graph:
             operands = [value and copies[value] for value in node.inputs]
             if (
-                fragment.mark == MARK
+                not fragment.is_shared
                 or node is fragment.main_node
                 or node.outputs[0].is_graph_output()
             ):

@@ -11,7 +11,9 @@ from onnxpad._files.convert import label
 
 MARK = "/onnxpad/"
 EDITED = "/edited/"
-"""Marks the nodes that `edit` adds. From then on they are the model's own."""
+"""Marks the nodes that `edit` adds for a mode. From then on they are the model's own."""
+TO_MULTIPLE = "/to_multiple/"
+"""Marks the padding that `edit` puts before the whole model, which is no border of the model."""
 
 
 def standing_for(name: str) -> str | None:

@@ -23,17 +23,16 @@ Action = Literal[
     "removed",
     "restated",
     "moved_out",
-    "converted",
-    "changed",
 ]
 
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
-    """A small graph, and what each of its inputs reads. `main_node` takes the old node's name.
+    """A small graph, and what each of its inputs reads.
 
-    The other nodes get `mark` in their names. Any but MARK says that they move no data.
-    Their names begin with that of the old node, or of `named_after`.
+    `main_node` takes the name of the node that it replaces. Each other node is named after that
+    node, or after `named_after`, followed by `mark`. If `is_shared`, nodes that an earlier fragment
+    has already added are used again, as when two pads work out the same size.
     """
 
     graph: ir.Graph
@@ -41,18 +40,28 @@ class Fragment:
     main_node: ir.Node | None = None
     mark: str = MARK
     named_after: ir.Node | None = None
+    is_shared: bool = False
 
 
 Operand = ir.Value | Fragment
 
 
 @dataclass(frozen=True, eq=False)
-class Patch:
-    """Puts something else in the place of each node in `replacements`. With none, it is no edit.
+class Replacement:
+    """Puts `operand` in the place of `node`. Later nodes that it `needs_first` are moved up."""
 
-    What only those nodes used goes too, such as the sites that end in `absorbs`. `ops` is what
-    the limits are held against. `needs_first` are later nodes that it reads, and that must move up.
-    It holds while each dynamic axis of the site is at least `min_length` long.
+    node: ir.Node
+    operand: Operand
+    needs_first: tuple[ir.Node, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """One way to write a site, for the planner to weigh. With no `replacements`, the site stays.
+
+    Nodes that only the replaced ones used are removed, such as the sites that end in `absorbs`.
+    `ops` is what the limits are held against. The patch is right while each dynamic axis of the
+    site is at least `min_length` long.
     """
 
     action: Action
@@ -62,6 +71,11 @@ class Patch:
     absorbs: tuple[ir.Node, ...] = ()
     needs_first: tuple[ir.Node, ...] = ()
     min_length: int | None = None
+
+    @property
+    def form(self) -> tuple[str, ...]:
+        """What kind of patch it is. The same kind of patch of another site is equal in this."""
+        return ("new" if self.replacements else "kept", *(op.type for op in self.ops))
 
 
 @dataclass(frozen=True)
@@ -103,4 +117,4 @@ class Adapter:
     is_output: bool
 
 
-Change = Patch | Adapter | OwnFunction | Declaration | Opset | Name
+Change = Patch | Replacement | Adapter | OwnFunction | Declaration | Opset | Name

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import onnx
 
@@ -74,16 +75,26 @@ def copy(model: onnx.ModelProto) -> onnx.ModelProto:
     return duplicate
 
 
-def why_invalid(model: onnx.ModelProto) -> str | None:
-    """The complaint of onnx's full check, if it has one."""
+def prune_imports(model: onnx.ModelProto, domains: Collection[str]) -> None:
+    """Remove the imports of those `domains` that no node is in. The standard one always stays."""
+    unused = set(domains) - {"", *(node.domain for node in nodes(model))}
+    for owner in importers(model):
+        for entry in [entry for entry in owner.opset_import if entry.domain in unused]:
+            owner.opset_import.remove(entry)
+
+
+class Complaint(NamedTuple):
+    """What onnx's full check says. `is_inference` if it is about types or shapes that disagree."""
+
+    message: str
+    is_inference: bool
+
+
+def why_invalid(model: onnx.ModelProto) -> Complaint | None:
     try:
         onnx.checker.check_model(model, full_check=True)
-    except (
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-        ValueError,
-        RuntimeError,
-        IndexError,
-    ) as error:
-        return str(error)
+    except onnx.shape_inference.InferenceError as error:
+        return Complaint(str(error), is_inference=True)
+    except (onnx.checker.ValidationError, ValueError, RuntimeError, IndexError) as error:
+        return Complaint(str(error), is_inference=False)
     return None

@@ -13,13 +13,13 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import onnx
 
 from onnxpad._files.load import Source
-from onnxpad._files.weights import PROTOBUF_BYTES, ByteRange, Parked, Weights, chunks, size
+from onnxpad._files.weights import PROTOBUF_BYTES, ByteRange, Parked, chunks, size
 from onnxpad._report import OnnxPadError, printable
 
 _ALIGNMENT = 65536  # lets every operating system map a large tensor straight from the file
@@ -81,18 +81,12 @@ def write_atomically(output: Path, data: bytes) -> None:
         raise OnnxPadError(f"Cannot write {printable(output)}: {error.strerror}.") from None
 
 
-def stage(skeletons: Sequence[onnx.ModelProto], weights: Weights, folder: Path) -> list[Path]:
-    """Put models in a temporary folder for a runtime to load, sharing one file of weights."""
-    parked = {id(data): data for model in skeletons for _, data in weights.stubs(model)}.values()
-    places = _lay_out(parked, folder / "weights")
-    with (folder / "weights").open("wb") as file:
+def stage_weights(parked: Collection[Parked], path: Path) -> dict[int, ByteRange]:
+    """Write weights to a temporary file for a runtime to load, and return their places by `id`."""
+    places = _lay_out(parked, path)
+    with path.open("wb") as file:
         file.writelines(_laid_out_bytes(parked, places))
-    paths: dict[int, Path] = {}
-    for model in skeletons:
-        if id(model) not in paths:
-            paths[id(model)] = path = folder / f"model{len(paths)}.onnx"
-            path.write_bytes(weights.restore(model, places).SerializeToString())
-    return [paths[id(model)] for model in skeletons]
+    return places
 
 
 def _lay_out(parked: Iterable[Parked], path: Path) -> dict[int, ByteRange]:

@@ -57,9 +57,6 @@ class Form:
     min_length: int | None
     main_node: ir.Node | None
 
-    def reads(self, name: str) -> bool:
-        return any(value.name == name for value in self.model.graph.inputs)
-
     def fragment(self, inputs: Mapping[str, Operand], old: ir.Node) -> Fragment:
         """Bind the form to its inputs, as a replacement for the node `old`."""
         last = self.model.graph[-1]

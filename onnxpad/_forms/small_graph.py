@@ -207,6 +207,11 @@ class Builder:
         return self.op(op_type, a, b)
 
 
+def reads(model: ir.Model, name: str) -> bool:
+    """Whether a finished graph has the input `name`."""
+    return any(value.name == name for value in model.graph.inputs)
+
+
 def split(axis: Axis) -> tuple[Axis, Axis]:
     """The axis with only its growing amounts, and with only its cropping ones."""
 

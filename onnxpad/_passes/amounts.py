@@ -48,7 +48,11 @@ def scalar(fill: ir.Value, dtype: np.dtype[Any] | None, facts: Facts) -> Operand
     value = b.x if fact.dims in ((), None) else b.op("Reshape", b.x, int64s([]))
     if dtype is not None and fact.dtype is not None and fact.dtype.numpy() != dtype:
         value = b.cast(value, dtype)
-    return fill if value is b.x else Fragment(b.finish(value).graph, {"x": fill}, mark=_MARK)
+    return (
+        fill
+        if value is b.x
+        else Fragment(b.finish(value).graph, {"x": fill}, mark=_MARK, is_shared=True)
+    )
 
 
 class Amounts:
@@ -106,7 +110,9 @@ class Amounts:
                 is_wide = fact.dtype == ir.DataType.INT64
                 parts.append(part if is_wide else b.cast(part, np.dtype(np.int64)))
         graph = b.finish(b.op("Concat", *parts, axis=0)).graph
-        return Fragment(graph, {str(v.name): value for value, v in inputs.items()}, mark=_MARK)
+        return Fragment(
+            graph, {str(v.name): value for value, v in inputs.items()}, mark=_MARK, is_shared=True
+        )
 
     def _centred(self, site: PadSite) -> Vector:
         """CenterCropPad states the sizes that it wants, and no node holds its amounts."""
@@ -120,7 +126,7 @@ class Amounts:
             amounts[axis] = b.compute("Div", total, 2)
             amounts[rank + axis] = b.compute("Sub", total, amounts[axis])
         inputs: Any = {"x": site.source, "wanted": node.inputs[1]}
-        return Fragment(b.finish(b.vector(amounts)).graph, inputs, mark=_MARK), ()
+        return Fragment(b.finish(b.vector(amounts)).graph, inputs, mark=_MARK, is_shared=True), ()
 
     def _holds(self, value: ir.Value, amounts: tuple[Integer, ...]) -> bool:
         fact = self._facts[value]

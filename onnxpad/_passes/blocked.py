@@ -9,14 +9,14 @@ around each Pad. This pass works on the graph that it has optimised:
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.editor import int64s
-from onnxpad._edit.patch import Declaration, Fragment, Operand, Patch
+from onnxpad._edit.patch import Declaration, Fragment, Operand, Replacement
 from onnxpad._files.convert import all_graphs, all_nodes
 from onnxpad._forms.catalogue import CUSTOM_OP, build
 from onnxpad._forms.small_graph import Builder
@@ -35,45 +35,59 @@ def ranks(model: ir.Model) -> Iterator[Declaration]:
             yield Declaration(node.outputs[0], ir.DataType.FLOAT, ir.Shape([None] * 4))
 
 
-def propose(survey: Survey, block: int) -> Iterator[tuple[PadSite, Patch | str]]:
-    """For each pad beside a conversion, a patch or the reason that there is none."""
-    facts, blocked = survey.facts, dict[ir.Value, tuple[Operand, int]]()
+@dataclass(frozen=True)
+class Blocking:
+    """The changes, the pads that they put in the blocked layout, and why each other stays out."""
+
+    changes: list[Replacement] = field(default_factory=list)
+    pads: list[PadSite] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+
+
+class _NotBlocked(Exception):
+    """Why a pad cannot run in the blocked layout."""
+
+
+def propose(survey: Survey, block: int) -> Blocking:
+    """Replace each pad that lies beside a conversion of layout."""
+    facts, blocked, result = survey.facts, dict[ir.Value, tuple[Operand, int]](), Blocking()
     for site in survey.sites:
-        if not isinstance(site, PadSite) or not site.is_one_pad:
+        if not isinstance(site, PadSite) or not site.is_one_pad or len(site.pad.shape or ()) != 4:
             continue
         readers = [node for node, _ in site.output.uses() if _is(node, "ReorderInput")]
         start = blocked.get(site.source) or _blocked(site, facts, block, is_needed=bool(readers))
         if start is None:
             continue
         x, channels = start
-        if isinstance(padded := _padded(site, x, channels, block, facts), str):
-            yield site, padded
+        try:
+            padded = _padded(site, x, channels, block, facts)
+        except _NotBlocked as reason:
+            result.reasons.append(f"'{site.label}' leaves the blocked layout, since {reason}.")
             continue
         blocked[site.output] = padded, channels
-        if readers:
-            replacements: dict[ir.Node, Operand] = {}
-            others = (node for node, _ in site.output.uses() if node not in readers)
-            if site.output.is_graph_output() or any(others):
-                rows = _reshaped(padded, [0, -(-channels // block) * block, 0, 0], facts)
-                replacements[site.last] = _reorder("ReorderOutput", rows, facts, channels=channels)
-            for reader in readers:
-                replacements[reader] = _reshaped(
-                    padded, [0, -(-channels // block) * block, 0, 0], facts
-                )
-            yield site, Patch("changed", "It runs in the blocked layout.", (), replacements)
+        if not readers:
+            continue
+        shape = [0, -(-channels // block) * block, 0, 0]
+        if site.output.is_graph_output() or len(readers) < len(site.output.uses()):
+            rows = _reshaped(padded, shape, facts)
+            plain = _reorder("ReorderOutput", rows, facts, channels=channels)
+            result.changes.append(Replacement(site.last, plain))
+        result.changes.extend(Replacement(n, _reshaped(padded, shape, facts)) for n in readers)
+        result.pads.append(site)
+    return result
 
 
-def only_for_sizes(model: ir.Model, block: int) -> Iterator[Patch]:
+def only_for_sizes(model: ir.Model, block: int) -> Iterator[Replacement]:
     """With no spare channels, a conversion changes no size, so a Shape can do without it."""
     for node in all_nodes(model):
         if _is(node, "ReorderOutput") and not (node.attributes.get_int("channels") or 1) % block:
             [plain], [blocked] = node.outputs, node.inputs
             are_shapes = all(reader.op_type == "Shape" for reader, _ in plain.uses())
             if blocked and are_shapes and not plain.is_graph_output():
-                yield Patch("removed", "Only its sizes are read.", (), {node: blocked})
+                yield Replacement(node, blocked)
 
 
-def guards(facts: Facts, block: int) -> Iterator[Patch]:
+def guards(facts: Facts, block: int) -> Iterator[Replacement]:
     """Makes each graph that holds blocked ops fail on a CPU with another block.
 
     ReorderInput rounds 4 channels up to the CPU's own block, and a Reshape insists on ours. An
@@ -94,7 +108,7 @@ def guards(facts: Facts, block: int) -> Iterator[Patch]:
         main_node = b.node(node.op_type, operands, facts.attributes(node), DOMAIN)
         mark = f"/this_file_needs_a_CPU_with_channel_blocks_of_{block}/"
         fragment = Fragment(b.finish(*main_node.outputs).graph, inputs, main_node, mark)
-        yield Patch("changed", "It checks the CPU.", (), {node: fragment})
+        yield Replacement(node, fragment)
 
 
 def _is(node: ir.Node | None, op_type: str) -> bool:
@@ -118,40 +132,44 @@ def _blocked(
     return _reshaped(x, [0, -(-channels // block), 0, 0, block], facts), channels
 
 
-def _padded(site: PadSite, x: Operand, channels: int, block: int, facts: Facts) -> Fragment | str:
+def _padded(site: PadSite, x: Operand, channels: int, block: int, facts: Facts) -> Fragment:
     pad, is_custom = site.pad, bool(site.last.domain)
-    if pad.shape is None or len(pad.shape) != 4 or facts.has_axes(site.last) or not pad.axes:
-        return "its amounts are not those of four axes"
+    if pad.shape is None or facts.has_axes(site.last) or not pad.axes:
+        raise _NotBlocked("its amounts are not those of four axes")
     if any(axis.index < 2 for axis in pad.axes):
-        return "it pads the batch or the channels"
+        raise _NotBlocked("it pads the batch or the channels")
     # Releases of onnxruntime differ on crops, and the outputs must stay what they were.
     if not is_custom and any(axis.may_crop for axis in pad.axes):
-        return "it crops"
+        raise _NotBlocked("it crops")
     if channels % block and pad.mode is Mode.CONSTANT:
         if pad.fill is None or not np.isfinite(decode_fill(pad.fill, np.dtype(np.float32))):
-            return "its fill may not be finite, and would spread from the spare channels"
+            raise _NotBlocked(
+                "its fill may not be finite, and would spread from the spare channels"
+            )
     shape = (pad.shape[0], None, *pad.shape[2:], None)
     name = CUSTOM_OP if is_custom else "Pad"
     form = build(name, replace(pad, dtype=np.dtype(np.float32), shape=shape), facts.opset)
     if form is None:
-        return "its opset has no such Pad"
+        raise _NotBlocked("its opset has no such Pad")
     inputs: dict[str, Operand] = {"x": x}
     if site.fill:
         inputs["fill"] = site.fill
     if not pad.has_constant_amounts and (amounts := site.last.inputs[1]):
         b = Builder(facts.opset)  # the block's amounts are the batch's, which are zero
         graph = b.finish(b.op("Gather", b.x, int64s([0, 1, 2, 3, 0, 4, 5, 6, 7, 0]))).graph
-        inputs["amounts"] = Fragment(graph, {"x": amounts}, mark=_MARK)
+        inputs["amounts"] = Fragment(graph, {"x": amounts}, mark=_MARK, is_shared=True)
     return Fragment(form.model.graph, inputs, named_after=site.last)
 
 
 def _reshaped(x: Operand, shape: list[int], facts: Facts) -> Fragment:
     """A size of 0 keeps the input's. onnxruntime moves no data for a Reshape."""
     b = Builder(facts.opset)
-    return Fragment(b.finish(b.op("Reshape", b.x, int64s(shape))).graph, {"x": x}, mark=_MARK)
+    return Fragment(
+        b.finish(b.op("Reshape", b.x, int64s(shape))).graph, {"x": x}, mark=_MARK, is_shared=True
+    )
 
 
 def _reorder(op_type: str, x: Operand, facts: Facts, **attributes: int) -> Fragment:
     b = Builder(facts.opset)
     graph = b.finish(b.op(op_type, b.x, domain=DOMAIN, **attributes)).graph
-    return Fragment(graph, {"x": x}, mark=_MARK)
+    return Fragment(graph, {"x": x}, mark=_MARK, is_shared=True)

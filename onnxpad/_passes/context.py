@@ -4,26 +4,51 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxpad._analysis.symbols import Ranges
 from onnxpad._edit.patch import Patch
+from onnxpad._meaning.pad import Mode
 from onnxpad._passes.amounts import Amounts
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
-from onnxpad._targets import Target
+from onnxpad._targets import Objection, Target
+
+
+class Veto(NamedTuple):
+    """Rules out a patch that made the whole model fail, as `objection` says.
+
+    It holds for the node with this `number`, or with None, for every node.
+    """
+
+    number: int | None
+    form: tuple[str, ...]
+    objection: Objection
 
 
 @dataclass(frozen=True)
 class Goal:
-    """With `repair_only`, a site that no target objects to stays just as it is."""
+    """What the user wants, and what has been learnt from running the whole model.
+
+    Attributes:
+        is_cautious: No target was named, so no change may do harm on any runtime.
+        new_mode: The mode of the borders that `edit` has just made. The original did not have
+            them, so a cautious plan must give them a form that is right elsewhere too.
+        repair_only: A site that no target objects to stays just as it is.
+        may_change: If given, the numbers of the only nodes that may be rewritten.
+    """
 
     targets: tuple[Target, ...]
     any_size: bool = False
     custom_op: bool = False
     ranges: Ranges = field(default_factory=dict)
+    is_cautious: bool = False
+    new_mode: Mode | None = None
     repair_only: bool = False
+    may_change: frozenset[int] | None = None
+    vetoes: tuple[Veto, ...] = ()
 
 
 class Context:

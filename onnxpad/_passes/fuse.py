@@ -9,6 +9,7 @@ quantised model, the Quantize and Dequantize between the two go with the Pad.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -46,7 +47,12 @@ def propose(site: PadSite, facts: Facts) -> Iterator[Patch]:
         yield Patch("fused", why, ops, fragments, _redundant_pair(site, facts))
 
 
-def refusal(site: PadSite, facts: Facts) -> str | None:
+class NotFused(NamedTuple):
+    op: str
+    why: str
+
+
+def refusal(site: PadSite, facts: Facts) -> NotFused | None:
     """Why a Pad that looks as if it could be folded is still there."""
     if not (consumers := _consumers(site, facts)):
         return None
@@ -55,7 +61,7 @@ def refusal(site: PadSite, facts: Facts) -> str | None:
         why = "a target would get the result wrong, or run it worse"
     except _Refusal as reason:
         why = str(reason)
-    return f"It is not folded into the {consumers[0].op_type} after it, since {why}."
+    return NotFused(consumers[0].op_type, why)
 
 
 def _redundant_pair(site: PadSite, facts: Facts) -> tuple[ir.Node, ...]:

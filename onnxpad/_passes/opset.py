@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis.inference import schema
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.patch import Change, Fragment, Operand, Opset, Patch
+from onnxpad._edit.patch import Change, Fragment, Operand, Opset, Replacement
 from onnxpad._files.convert import all_nodes, label, subgraphs
 from onnxpad._forms.small_graph import Builder, Unavailable
 from onnxpad._report import OnnxPadError, printable
@@ -74,7 +74,7 @@ def propose(facts: Facts, opset: int, agree: Agree | None) -> Iterator[Change]:
                     f"can be converted with its results unchanged."
                 ) from None
         if fragment is not None:
-            yield Patch("converted", f"Converted to opset {opset}.", (), {node: fragment})
+            yield Replacement(node, fragment)
     yield Opset(opset)
 
 

@@ -17,6 +17,7 @@ from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Action, Operand, Patch
 from onnxpad._forms.catalogue import CUSTOM_OP, PAD_NODE_FORMS, Form, build, names_for
 from onnxpad._forms.quantised import with_pairs
+from onnxpad._forms.small_graph import reads
 from onnxpad._meaning.op import Surroundings, Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes.amounts import scalar
@@ -46,6 +47,8 @@ def propose(site: PadSite, context: Context, goal: Goal) -> Iterator[Patch]:
 
 def forms(site: PadSite, facts: Facts, goal: Goal) -> Iterator[Form]:
     pad, beyond = site.pad, around(site)
+    if not pad.axes:
+        return iter(())  # it is removed instead
     names = [*names_for(pad)]
     fuses_away = (pad.mode, pad.fill) == (Mode.CONSTANT, b"")
     fuses_away &= any(window.op == "Conv" for window in beyond.readers)
@@ -69,13 +72,21 @@ def takes_empty(site: PadSite) -> bool:
     return not is_standard and any(bounds(size)[0] <= 0 for size in others)
 
 
-def as_patch(site: PadSite, form: Form, context: Context) -> Patch:
+def bind(
+    site: PadSite, model: ir.Model, context: Context
+) -> tuple[dict[str, Operand], tuple[ir.Node, ...]]:
+    """What a small model for this site reads, and the nodes that must move up for that."""
     inputs: dict[str, Operand] = {"x": site.source}
     needs_first: tuple[ir.Node, ...] = ()
-    if form.reads("amounts"):
+    if reads(model, "amounts"):
         inputs["amounts"], needs_first = context.amounts.vector(site)
-    if site.fill is not None and form.reads("fill"):
+    if site.fill is not None and reads(model, "fill"):
         inputs["fill"] = scalar(site.fill, site.pad.dtype, context.facts)
+    return inputs, needs_first
+
+
+def as_patch(site: PadSite, form: Form, context: Context) -> Patch:
+    inputs, needs_first = bind(site, form.model, context)
     action: Action = "custom_op" if form.name == CUSTOM_OP else "decomposed"
     if form.name in PAD_NODE_FORMS:
         action = "simplified" if all(map(is_pad, site.nodes)) else "recognised"
@@ -113,7 +124,7 @@ def _is_written_as(site: PadSite, form: Form, patch: Patch, facts: Facts) -> boo
             return False
     if Trait.MISTYPED_FILL in site.ops[0].traits or pads is None:
         return False
-    if form.reads("amounts"):
+    if reads(form.model, "amounts"):
         return patch.replacements[node].inputs["amounts"] is pads  # type: ignore[union-attr]
     return _is_stored(pads, facts, rank=1)
 

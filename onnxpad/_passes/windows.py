@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Fragment, Operand, Patch
 from onnxpad._forms import windows
-from onnxpad._forms.catalogue import Form
+from onnxpad._forms.small_graph import reads
 from onnxpad._meaning.op import OF_THE_PLACE, Op, Surroundings
 from onnxpad._meaning.window import Window
 from onnxpad._passes.amounts import scalar
@@ -40,12 +40,17 @@ def write_window(
     operands = facts.inputs(node)[1:]
     place = Surroundings(around.traits & OF_THE_PLACE)
     form = windows.build(name, window, tuple(map(bool, operands)), facts.opset, place)
-    return (fragment(form, window, node, x, facts), form.ops) if form else None
+    if form is None:
+        return None
+    return form.fragment(bind(form.model, window, node, x, facts), node), form.ops
 
 
-def fragment(form: Form, window: Window, node: ir.Node, x: Operand, facts: Facts) -> Fragment:
+def bind(
+    model: ir.Model, window: Window, node: ir.Node, x: Operand, facts: Facts
+) -> dict[str, Operand]:
+    """What a small model that stands for `node` reads."""
     inputs: dict[str, Operand] = {"x": x}
     inputs |= {f"operand{i}": v for i, v in enumerate(facts.inputs(node)) if i and v}
-    if form.reads("fill") and (point := zero_point(node, facts)):
+    if reads(model, "fill") and (point := zero_point(node, facts)):
         inputs["fill"] = scalar(point, window.dtype, facts)
-    return form.fragment(inputs, node)
+    return inputs

@@ -1,22 +1,72 @@
-"""Words what the objections to a site come to."""
+"""Turns the objections to a site, and what is known of a graph's sizes, into findings."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from onnxpad import _findings as kinds
+from onnxpad._files.convert import label
 from onnxpad._meaning.op import CUSTOM_PAD
 from onnxpad._passes.context import Goal
 from onnxpad._plan import lengths
 from onnxpad._plan.planner import Choice, Planner, Trials
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
-from onnxpad._report import Finding, TargetSummary
+from onnxpad._report import Finding, Severity
 from onnxpad._targets import RUNTIMES, Objection, Target
 from onnxpad._targets.limit import Measured, Read
 
-_NO_REMEDY = "No form of this padding avoids this on the chosen targets."
+
+@dataclass(frozen=True)
+class Fault:
+    """The objections to one site that have one cause, on all the targets that it affects."""
+
+    site: Site
+    first: Objection
+    targets: tuple[Target, ...]
+
+    @property
+    def cause(self) -> str:
+        return self.first.limit.cause
+
+    @property
+    def evidence(self) -> kinds.Evidence:
+        evidence = self.first.limit.evidence
+        if isinstance(evidence, Read):
+            return "source"
+        return "measured" if isinstance(evidence, Measured) else None
+
+    @property
+    def _code(self) -> str:
+        return "short-input" if self.first.only_refuses_some else self.first.limit.code
+
+    def remaining(self, *, fix_helps: bool = False) -> Finding:
+        minimum = lengths.to_avoid(self.site, self.first)
+        remedy = kinds.RUN_FIX if fix_helps else kinds.NO_FORM_HELPS
+        if self.first.only_refuses_some:
+            remedy = kinds.KEEP_IT_LONG if minimum else kinds.KEEP_AMOUNTS_SMALL
+        elif self.first.op.type == CUSTOM_PAD:
+            remedy = kinds.RUN_FIX_WITHOUT_CUSTOM_OP
+        ranges = (
+            " ".join(f"--dim {dim}={minimum.length}.." for dim in minimum.dims) if minimum else ""
+        )
+        remedy += kinds.STATE_THE_RANGE if ranges else ""
+        severity: Severity = "error" if self.first.is_error else "warning"
+        kind = kinds.of_a_row(self._code, severity, remedy, self.evidence)
+        return kind(self.site.label, self.targets, minimum=minimum, cause=self.cause, ranges=ranges)
+
+    def repaired(self, how: str) -> Finding:
+        kind = kinds.of_a_row(self._code, "info", "{how}", self.evidence)
+        return kind(self.site.label, self.targets, repaired=True, cause=self.cause, how=how)
+
+
+def faults(site: Site, objections: Iterable[Objection]) -> list[Fault]:
+    by_cause = defaultdict(list)
+    for objection in objections:
+        by_cause[objection.limit.cause, objection.only_refuses_some].append(objection)
+    return [Fault(site, alike[0], tuple(o.target for o in alike)) for alike in by_cause.values()]
 
 
 def other_targets(requested: Sequence[Target]) -> tuple[Target, ...]:
@@ -24,98 +74,51 @@ def other_targets(requested: Sequence[Target]) -> tuple[Target, ...]:
     return tuple(Target(runtime) for name, runtime in RUNTIMES.items() if name not in names)
 
 
-def advised(
+def diagnose(
     survey: Survey, goal: Goal, trials: Trials | None = None
 ) -> tuple[list[Finding], list[Choice]]:
-    """What is wrong with each site as it is, and whether the plan for that target would mend it."""
-    planner, found = Planner(survey, goal, trials), list[Finding]()
+    """Find what is wrong with each site as it is, and whether `fix` would repair it."""
+    planner, findings = Planner(survey, goal, trials), list[Finding]()
     if trials:
         trials.expect(len(survey.sites))
     choices = [planner.as_it_is(site) for site in survey.sites]
     for choice in choices:
-        found += _obstacle(choice.site, goal.targets)
-        for finding, objections in grouped(choice.site, choice.objections):
-            first = objections[0]
-            aim = replace(goal, targets=(first.target,), any_size=first.only_refuses_some)
-            was_seen = any(seen.objection is first for seen in choice.seen or ())
-            left = planner.aimed(aim, tried=was_seen).choose(choice.site).objections
-            helps = all(other.limit.code != first.limit.code for other in left)
-            found.append(_with_remedy(finding, choice.site, first, fix_helps=helps))
-    return found, choices
+        findings += left_alone(choice.site, goal.targets)
+        for fault in faults(choice.site, choice.objections):
+            first = fault.first
+            aim = Goal((first.target,), first.only_refuses_some, ranges=goal.ranges)
+            other = planner.for_goal(aim, with_trials=first in (choice.from_trials or ()))
+            left = other.choose(choice.site).objections
+            helps = all(objection.limit.code != first.limit.code for objection in left)
+            findings.append(fault.remaining(fix_helps=helps))
+    return [*findings, *on_lengths(survey, goal)], choices
 
 
-def remaining(
-    site: Site, objections: Iterable[Objection], targets: Sequence[Target]
-) -> list[Finding]:
-    """For a site that `fix` has done its best with."""
-    found = grouped(site, objections)
-    worded = (_with_remedy(finding, site, alike[0], fix_helps=False) for finding, alike in found)
-    return [*_obstacle(site, targets), *worded]
-
-
-def grouped(site: Site, found: Iterable[Objection]) -> Iterator[tuple[Finding, list[Objection]]]:
-    """One finding for each cause, with all the targets that it affects, and no remedy yet."""
-    by_cause = defaultdict(list)
-    for objection in found:
-        by_cause[objection.limit.cause, objection.only_refuses_some].append(objection)
-    for (cause, only_some), objections in by_cause.items():
-        first = objections[0]
-        evidence = {Measured: "measured", Read: "source"}.get(type(first.limit.evidence))
-        finding = Finding(
-            code="short-input" if only_some else first.limit.code,
-            severity="error" if first.is_error else "warning",
-            node=site.label,
-            targets=tuple(dict.fromkeys(str(objection.target) for objection in objections)),
-            cause=cause,
-            remedy="",
-            evidence=evidence,  # type: ignore[arg-type]
-        )
-        yield finding, objections
-
-
-def summaries(
-    found: Sequence[Finding],
-    targets: Sequence[Target],
-    requested: Sequence[Target],
-    last: Sequence[Choice],
-) -> tuple[TargetSummary, ...]:
-    def count(target: Target, severity: str) -> int:
-        return sum(f.severity == severity and str(target) in f.targets for f in found)
-
-    each = [{seen.target for seen in c.seen or () if seen.status != "not compared"} for c in last]
-    ran = set.intersection(*each) if each else set()
-    return tuple(
-        TargetSummary(
-            str(t),
-            t in requested,
-            t.runtime.evidence,
-            count(t, "error"),
-            count(t, "warning"),
-            t in ran,
-        )
-        for t in targets
-    )
-
-
-def _obstacle(site: Site, targets: Sequence[Target]) -> Iterator[Finding]:
+def left_alone(site: Site, targets: Sequence[Target]) -> Iterator[Finding]:
     if site.obstacle:
-        cause = f"This {site.last.op_type} cannot be rewritten: {site.obstacle}."
-        remedy = "Give the model's inputs a rank and type, and make the Pad's axes constant."
-        remedy = remedy if site.is_one_pad else "Its padding is not checked. Test it on the target."
-        yield Finding("left-alone", "warning", site.label, tuple(map(str, targets)), cause, remedy)
+        kind = kinds.PAD_LEFT_ALONE if site.is_one_pad else kinds.LEFT_ALONE
+        yield kind(site.label, targets, op=site.last.op_type, why=site.obstacle)
 
 
-def _with_remedy(finding: Finding, site: Site, objection: Objection, *, fix_helps: bool) -> Finding:
-    flags = " ".join('--runner "COMMAND"' if t == "runner" else f"-t {t}" for t in finding.targets)
-    remedy, minimum = _NO_REMEDY, lengths.to_avoid(site, objection)
-    if objection.only_refuses_some:
-        remedy = f"Keep {minimum or 'the amounts within the axis'}, or run fix with --any-size."
-    elif objection.op.type == CUSTOM_PAD:
-        remedy = f"Run fix without --custom-op: onnxpad fix MODEL {flags}"
-    elif fix_helps:
-        remedy = f"Run: onnxpad fix MODEL {flags}"
-    if minimum and minimum.dims:
-        ranges = " ".join(f"--dim {name}={minimum.length}.." for name in minimum.dims)
-        remedy += f"\nIf you keep {minimum}, it cannot happen: say so with {ranges}"
-    length, dims = minimum or (None, ())
-    return replace(finding, remedy=remedy.replace("\n", " "), least_length=length, dims=dims)
+def on_lengths(survey: Survey, goal: Goal) -> Iterator[Finding]:
+    """Say which dynamic axes do not take every length in their range."""
+    names = defaultdict(list)
+    for name, allowed in survey.allowed_lengths.items():
+        low, high = goal.ranges.get(name, (1, 1 << 12))
+        if not all(n in allowed for n in range(max(low, 1), min(high, low + (1 << 12)) + 1)):
+            names[allowed].append(name)
+    for allowed, alike in names.items():
+        node, words = label(allowed.node), {"op": allowed.node.op_type, "dims": " and ".join(alike)}
+        if allowed.multiple:
+            finding = kinds.NEEDS_MULTIPLE(node, multiple=allowed.multiple, **words)  # type: ignore[arg-type]
+        else:
+            text = _listed(allowed.lengths)
+            text += f" more than a multiple of {allowed.period}" if allowed.period else ""
+            finding = kinds.NEEDS_CERTAIN_LENGTHS(node, lengths=text, **words)  # type: ignore[arg-type]
+        yield replace(finding, dims=tuple(alike))
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]} to {numbers[-1]}"
+    return " or ".join(map(str, numbers[:4])) + " or the like" * (len(numbers) > 4)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from onnxpad._analysis import symbols
 from onnxpad._analysis.symbols import Integer, Symbol
+from onnxpad._findings import MinLength
 from onnxpad._meaning.pad import Axis, Pad, why_invalid
 from onnxpad._read.site import PadSite, Site
 from onnxpad._targets import Objection
@@ -19,28 +19,18 @@ _ONE_BY_ONE = 64
 _FARTHEST = 1 << 24
 
 
-class MinLength(NamedTuple):
-    """The least length of the inputs' axes `dims`, or, with none, of the site's own axis."""
-
-    length: int
-    dims: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return f"{' and '.join(self.dims) or 'the axis'} at least {self.length} long"
-
-
 def for_axis(site: Site, length: int) -> MinLength:
-    """What keeps each dynamic axis that the site pads at least `length` long."""
-    found = _of_inputs(site, lambda pad: any(a.size < length for a in _dynamic(site, pad)))  # type: ignore[operator]
-    return found or MinLength(length)
+    """The input length that keeps each dynamic axis that the site pads at least `length` long."""
+    values = _of_inputs(site, lambda pad: any(a.size < length for a in _dynamic(site, pad)))  # type: ignore[operator]
+    return values or MinLength(length)
 
 
 def to_avoid(site: Site, objection: Objection) -> MinLength | None:
-    """What keeps an objection that holds only on some inputs from applying, if a length does."""
+    """The length from which an objection that holds only on some inputs no longer applies."""
     if objection.certain:
         return None
-    if objection.least_input:
-        return MinLength(objection.least_input, _names(_inputs(site)))
+    if objection.min_input_length:
+        return MinLength(objection.min_input_length, _names(_inputs(site)))
 
     def applies(pad: Pad) -> bool:
         is_defined = not any(why_invalid(pad.mode, a.size, *a.constant) for a in pad.axes)  # type: ignore[arg-type, misc]
@@ -64,16 +54,16 @@ def _numbers(site: Site) -> list[Integer]:
     """The size and both amounts of each padded axis."""
     if not isinstance(site, PadSite) or site.sizes is None:
         return list((site.sizes or ())[2:])
-    rank, found = len(site.sizes), list[Integer]()
+    rank, values = len(site.sizes), list[Integer]()
     for axis in site.pad.axes:
-        found += (site.sizes[axis.index], *(axis.constant or site.amounts[axis.index :: rank]))
-    return found
+        values += (site.sizes[axis.index], *(axis.constant or site.amounts[axis.index :: rank]))
+    return values
 
 
 def _inputs(site: Site) -> list[Symbol]:
     """The axes of the model's inputs that decide the site, if nothing else has a say."""
-    found = symbols.leaves(_numbers(site))
-    return found if all(leaf.name for leaf in found) else []
+    values = symbols.leaves(_numbers(site))
+    return values if all(leaf.name for leaf in values) else []
 
 
 def _names(leaves: list[Symbol]) -> tuple[str, ...]:
@@ -81,7 +71,10 @@ def _names(leaves: list[Symbol]) -> tuple[str, ...]:
 
 
 def _of_inputs(site: Site, fails: Callable[[Pad], bool]) -> MinLength | None:
-    """Short lengths are tried one by one. Beyond them, a longer one is taken to be no worse."""
+    """The input length from which the site no longer `fails`, if the inputs alone decide that.
+
+    Short lengths are tried one by one. Beyond them, a longer one is taken to be no worse.
+    """
     leaves, numbers = _inputs(site), _numbers(site)
     if not leaves or not isinstance(site, PadSite):
         return None
@@ -89,8 +82,8 @@ def _of_inputs(site: Site, fails: Callable[[Pad], bool]) -> MinLength | None:
 
     @functools.cache
     def fails_at(length: int) -> bool:
-        found = symbols.evaluate(numbers, lambda leaf: min(max(length, leaf.low), leaf.high))
-        axes = [Axis(axis.index, *found[3 * i : 3 * i + 3]) for i, axis in enumerate(pad.axes)]
+        values = symbols.evaluate(numbers, lambda leaf: min(max(length, leaf.low), leaf.high))
+        axes = [Axis(axis.index, *values[3 * i : 3 * i + 3]) for i, axis in enumerate(pad.axes)]
         return fails(replace(pad, axes=tuple(axes)))
 
     if fails_at(_FARTHEST):

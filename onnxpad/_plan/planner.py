@@ -1,12 +1,12 @@
 """Chooses a patch for each site: the first with no objection, or else the least harmful.
 
-It is pure, given the answers of the trials. A trial is asked for only when its patch would win.
+It is pure, given the answers of the trials. A patch gets a trial only when it would win.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -18,48 +18,45 @@ from onnxpad._edit.names import origin
 from onnxpad._edit.patch import Patch
 from onnxpad._passes import fuse, merge, remove_empty, rewrite, windows
 from onnxpad._passes.context import Context, Goal, leave
+from onnxpad._plan import caution
 from onnxpad._plan.cost import Cost, cost
 from onnxpad._read.describe import readers_of
 from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._read.survey import Survey
-from onnxpad._report import Status
-from onnxpad._targets import Objection, Target, objections_to
-
-
-@dataclass(frozen=True)
-class Seen:
-    """How one trial ended: on a target, or with none, against the definition."""
-
-    target: Target | None
-    status: Status
-    detail: str = ""
-    objection: Objection | None = None
+from onnxpad._targets import Objection, objections_to
 
 
 class Trials(Protocol):
-    def run(self, site: Site, patch: Patch, facts: Facts) -> Sequence[Seen]:
+    def run(self, site: Site, patch: Patch, facts: Facts) -> Sequence[Objection]:
         """Run the site, as the patch would leave it, on each target that is installed."""
 
-    def prove(self, site: Site, patch: Patch, facts: Facts) -> Seen:
-        """Hold the patched site against the unpatched one, both by the definition."""
+    def prove(self, site: Site, patch: Patch, facts: Facts) -> None:
+        """Hold the patched site against the unpatched one by the definition, and record it."""
 
     def agree(self, before: onnx.ModelProto, after: onnx.ModelProto) -> bool:
         """Whether two small models were seen to compute the same."""
 
     def expect(self, sites: int) -> None:
-        """So many are about to be planned."""
+        """Tell the progress line how many sites this round has."""
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """The patch chosen for a site. `failed_trials` are those of the patches passed over."""
+    """A patch for a site, and what speaks against it.
+
+    Attributes:
+        from_trials: Those of the `objections` that trials raised, or None before its trials.
+        failed_trials: What went wrong when other patches, or the site as it was, were run.
+        forgone: A better patch for onnxruntime that was passed over out of caution.
+    """
 
     site: Site
     patch: Patch
     objections: tuple[Objection, ...]
     cost: Cost
-    seen: tuple[Seen, ...] | None = None
+    from_trials: tuple[Objection, ...] | None = None
     failed_trials: tuple[Objection, ...] = ()
+    forgone: Patch | None = None
 
     @property
     def origin(self) -> ir.Node:
@@ -67,54 +64,98 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, survey: Survey, goal: Goal, trials: Trials | None) -> None:
-        self._context, self._goal, self._trials = Context(survey), goal, trials
+    """`numbers` tell the nodes of the original apart, in the same way in every plan."""
 
-    def aimed(self, goal: Goal, *, tried: bool) -> Planner:
-        """For another goal, and by the table alone unless `tried`."""
+    def __init__(
+        self,
+        survey: Survey,
+        goal: Goal,
+        trials: Trials | None,
+        numbers: Mapping[ir.Node, int] | None = None,
+    ) -> None:
+        self._context, self._goal, self._trials = Context(survey), goal, trials
+        self._numbers = numbers or {}
+
+    def for_goal(self, goal: Goal, *, with_trials: bool) -> Planner:
         other = copy.copy(self)
-        other._goal, other._trials = goal, self._trials if tried else None
+        other._goal, other._trials = goal, self._trials if with_trials else None
         return other
 
     def plan(self) -> list[Choice]:
         """In graph order. A pad waits for the next plan if the operator behind it is to change."""
         choices: list[Choice] = []
         taken: set[ir.Node] = set()
+        facts = self._context.facts
         if self._trials:
             self._trials.expect(len(self._context.sites))
         for site in reversed(self._context.sites):
             is_pad = isinstance(site, PadSite)
-            behind = readers_of(site.output, self._context.facts) if is_pad and taken else ()
+            behind = readers_of(site.output, facts) if is_pad and taken else ()
             if site.last in taken or not taken.isdisjoint(behind):
                 continue
-            if taken.isdisjoint((choice := self.choose(site)).patch.replacements):
-                choices.append(self._proved(choice))
-                taken.update(choice.patch.absorbs)
-                taken.update(
-                    n for n in choice.patch.replacements if n is not site.last or not is_pad
-                )
+            patch = (choice := self.choose(site)).patch
+            if taken.isdisjoint(patch.replacements):
+                choices.append(choice)
+                taken.update(patch.absorbs)
+                taken.update(n for n in patch.replacements if n is not site.last or not is_pad)
+                if self._trials and patch.replacements:
+                    self._trials.prove(site, patch, facts)
         return choices[::-1]
 
     def as_it_is(self, site: Site) -> Choice:
-        return self._tried(self._looked_up(site, leave(site)))
+        return self._try(self._look_up(site, leave(site)))
 
     def choose(self, site: Site) -> Choice:
-        found: list[Choice] = []
-        for patch in self._proposals(site):
-            choice = self._looked_up(site, patch)
-            if not choice.cost.illegal or not patch.replacements:
-                found.append(choice if any(choice.cost) else self._tried(choice))
-                if not any(found[-1].cost):
+        goal, number = self._goal, self._numbers.get(origin(site.last))
+        unchanged = self.as_it_is(site)
+        is_frozen = goal.may_change is not None and number not in goal.may_change
+        if is_frozen and not unchanged.cost.illegal:
+            return unchanged
+        vetoes = {v.form: v.objection for v in goal.vetoes if v.number in (None, number)}
+        vetoed, forgone = list[Objection](), list[Patch]()
+
+        def is_allowed(patch: Patch) -> bool:
+            vetoed.extend(filter(None, [vetoes.get(patch.form)]))
+            return patch.form not in vetoes
+
+        def is_harmless(patch: Patch) -> bool:
+            alters = patch.replacements and (patch.min_length or caution.assumed_length(site))
+            if not alters and not caution.harmed(site, patch):
+                return True
+            forgone.extend([] if any(self._look_up(site, patch).cost) else [patch])
+            return False
+
+        patches: Iterable[Patch] = filter(is_allowed, self._proposals(site))
+        if goal.is_cautious and self._needs_repair(unchanged):
+            patches = sorted(patches, key=lambda patch: caution.rank(site, patch))
+        elif goal.is_cautious:
+            patches = filter(is_harmless, patches)
+        best = self._least_harmful(unchanged, patches)
+        failed = (*best.failed_trials, *vetoed)
+        return replace(best, failed_trials=failed, forgone=next(iter(forgone), None))
+
+    def _needs_repair(self, unchanged: Choice) -> bool:
+        site = unchanged.site
+        is_new = isinstance(site, PadSite) and site.pad.mode is self._goal.new_mode
+        # No form with run-time amounts but a Pad is read back, so it could not be edited again.
+        is_new = is_new and isinstance(site, PadSite) and site.pad.has_constant_amounts
+        return any(unchanged.cost) or (is_new and site.is_one_pad and caution.fails_elsewhere(site))
+
+    def _least_harmful(self, unchanged: Choice, patches: Iterable[Patch]) -> Choice:
+        site, choices = unchanged.site, list[Choice]()
+        for patch in patches:
+            choice = self._look_up(site, patch) if patch.replacements else unchanged
+            if not choice.cost.illegal or choice is unchanged:
+                choices.append(choice if any(choice.cost) else self._try(choice))
+                if not any(choices[-1].cost):
                     break
         # The custom op stays only if the user asks for it, or if nothing else can be written.
-        if not found or (
-            not site.last.domain and all(c.patch.replacements and any(c.cost) for c in found)
-        ):
-            found.append(self._looked_up(site, leave(site)))
-        while (best := min(found, key=lambda choice: choice.cost)).seen is None:
-            found[found.index(best)] = self._tried(best)
-        failed = (s.objection for c in found if c is not best for s in c.seen or () if s.objection)
-        return replace(best, failed_trials=tuple(failed))
+        if not choices or (not site.last.domain and all(any(c.cost) for c in choices)):
+            choices.append(unchanged)
+        while (best := min(choices, key=lambda choice: choice.cost)).from_trials is None:
+            choices[choices.index(best)] = self._try(best)
+        others = (c for c in dict.fromkeys([unchanged, *choices]) if c is not best)
+        return replace(best, failed_trials=tuple(o for c in others for o in c.from_trials or ()))
 
     def _proposals(self, site: Site) -> Iterator[Patch]:
         context, goal = self._context, self._goal
@@ -129,19 +170,15 @@ class Planner:
                 yield from merge.propose(site, context, goal)
             yield from rewrite.propose(site, context, goal)
 
-    def _looked_up(self, site: Site, patch: Patch) -> Choice:
-        found = tuple(objections_to(patch.ops, self._goal.targets))
-        return Choice(site, patch, found, cost(site, patch, found, self._goal))
+    def _look_up(self, site: Site, patch: Patch) -> Choice:
+        objections = tuple(objections_to(patch.ops, self._goal.targets))
+        return Choice(site, patch, objections, cost(site, patch, objections, self._goal))
 
-    def _tried(self, choice: Choice) -> Choice:
-        site, patch = choice.site, choice.patch
-        seen = self._trials.run(site, patch, self._context.facts) if self._trials else ()
-        failed = (each.objection for each in seen if each.target in self._goal.targets)
-        found = (*choice.objections, *filter(None, failed))
-        return Choice(site, patch, found, cost(site, patch, found, self._goal), tuple(seen))
-
-    def _proved(self, choice: Choice) -> Choice:
-        if self._trials is None or not choice.patch.replacements:
+    def _try(self, choice: Choice) -> Choice:
+        if choice.from_trials is not None:
             return choice
-        proof = self._trials.prove(choice.site, choice.patch, self._context.facts)
-        return replace(choice, seen=(*(choice.seen or ()), proof))
+        site, patch = choice.site, choice.patch
+        raised = self._trials.run(site, patch, self._context.facts) if self._trials else ()
+        raised = tuple(objection for objection in raised if objection.target in self._goal.targets)
+        objections = (*choice.objections, *raised)
+        return Choice(site, patch, objections, cost(site, patch, objections, self._goal), raised)

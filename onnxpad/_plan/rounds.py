@@ -5,17 +5,18 @@ So the last plan has seen each site just as it will be saved, with its final nei
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
 
+from onnxpad import _findings as kinds
 from onnxpad._analysis.values import is_pad
 from onnxpad._edit.editor import distinct_names, edit
 from onnxpad._edit.patch import Change, Declaration
 from onnxpad._files import protos
-from onnxpad._files.convert import to_ir, to_proto
+from onnxpad._files.convert import all_nodes, to_ir, to_proto
 from onnxpad._files.load import Source
 from onnxpad._forms.catalogue import build
 from onnxpad._meaning.op import CUSTOM_DOMAIN
@@ -40,6 +41,7 @@ class Plan:
 
     `first` are the sites as they were found, `made` the choices that changed one, in order, and
     `last` a choice to leave it for each site of `survey`, which describes the result.
+    `numbers` are the places of the original's nodes, by which a `Goal` names them.
     """
 
     skeleton: onnx.ModelProto
@@ -47,11 +49,12 @@ class Plan:
     first: Sequence[Site]
     made: Sequence[Choice]
     last: Sequence[Choice]
+    numbers: Mapping[ir.Node, int]
     notes: tuple[Finding, ...] = ()
 
     @property
     def tried(self) -> Sequence[Choice]:
-        """Those whose trials speak for the result. A repair may leave no border at all."""
+        """The choices whose trials speak for the result. A repair may leave no border at all."""
         return self.last or self.made
 
     @property
@@ -69,40 +72,37 @@ def read(source: Source, goal: Goal, opset: int | None = None) -> Survey:
         return is_border or bool(opset and conversion.steps_of(node, start, opset))
 
     while True:
-        found = survey(model, source.weights, goal.ranges)
-        if not edit(model, specialise.propose(found.facts, matters)):
-            return found
+        current = survey(model, source.weights, goal.ranges)
+        if not edit(model, specialise.propose(current.facts, matters)):
+            return current
 
 
 def make(source: Source, goal: Goal, opset: str | int, trials: Trials | None = None) -> Plan:
     start = protos.opset(source.skeleton)
     if isinstance(opset, int) and opset != start:
         return _at_opset(source, goal, opset, trials)
-    found = read(source, goal)
-    if opset != "auto" or start >= WRAP_OPSET or not _may_gain_from_wrap(found, goal):
-        return _checked(_rounds(source, found, goal, trials), source)
+    current = read(source, goal)
+    if opset != "auto" or start >= WRAP_OPSET or not _may_gain_from_wrap(current, goal):
+        return _require_valid(_rounds(source, current, goal, trials), source)
     try:
         raised = _at_opset(source, goal, WRAP_OPSET, trials)
     except conversion.ConversionError as error:
-        remedy = f"The model keeps opset {start}, and wraps without Pad."
-        note = Finding("opset-kept", "info", "", (), str(error), remedy)
-        return _noted(_checked(_rounds(source, found, goal, trials), source), note)
+        note = kinds.OPSET_KEPT(why=error, opset=start)
+        return _with_note(_require_valid(_rounds(source, current, goal, trials), source), note)
     if any(raised.cost) or not _wraps(raised.skeleton):
-        kept = _checked(_rounds(source, found, goal, trials), source)
+        kept = _require_valid(_rounds(source, current, goal, trials), source)
         if kept.cost <= raised.cost or not _wraps(raised.skeleton):
             return kept
-    cause = f"The model wraps, and Pad has wrap only from opset {WRAP_OPSET}."
-    remedy = f"Raised from opset {start}. --opset keep would write Slice/Concat instead."
-    return _noted(raised, Finding("opset-raised", "info", "", (), cause, remedy))
+    return _with_note(raised, kinds.OPSET_RAISED(opset=start))
 
 
-def _may_gain_from_wrap(found: Survey, goal: Goal) -> bool:
+def _may_gain_from_wrap(current: Survey, goal: Goal) -> bool:
     """Whether the table would have some site be a wrap Pad, were the opset high enough."""
-    for site in found.sites:
+    for site in current.sites:
         if site.obstacle and any(op.pad and op.pad.mode is Mode.WRAP for op in site.ops):
             return True
         if isinstance(site, PadSite) and site.pad.mode is Mode.WRAP and not goal.custom_op:
-            if would_wrap(site, goal, WRAP_OPSET):
+            if not goal.is_cautious and would_wrap(site, goal, WRAP_OPSET):
                 return True
     return False
 
@@ -115,12 +115,12 @@ def would_wrap(site: PadSite, goal: Goal, opset: int) -> bool:
 
 
 def _at_opset(source: Source, goal: Goal, opset: int, trials: Trials | None) -> Plan:
-    found = read(source, goal, opset)
-    changes = list(conversion.propose(found.facts, opset, trials.agree if trials else None))
-    plan = _rounds(source, found, goal, trials, changes)
+    current = read(source, goal, opset)
+    changes = list(conversion.propose(current.facts, opset, trials.agree if trials else None))
+    plan = _rounds(source, current, goal, trials, changes)
     if opset < WRAP_OPSET and _wraps(plan.skeleton):
         raise conversion.ConversionError(f"A wrap Pad of this model has no form at opset {opset}.")
-    return _checked(plan, source)
+    return _require_valid(plan, source)
 
 
 def _wraps(model: onnx.ModelProto) -> bool:
@@ -129,52 +129,50 @@ def _wraps(model: onnx.ModelProto) -> bool:
 
 
 def _rounds(
-    source: Source, found: Survey, goal: Goal, trials: Trials | None, opening: Sequence[Change] = ()
+    source: Source,
+    current: Survey,
+    goal: Goal,
+    trials: Trials | None,
+    opening: Sequence[Change] = (),
 ) -> Plan:
-    model, first, made = found.facts.model, found.sites, list[Choice]()
+    model, first, made = current.facts.model, current.sites, list[Choice]()
+    numbers = {node: number for number, node in enumerate(all_nodes(model))}
     if changed := edit(model, [*distinct_names(model), *opening]):
-        found = survey(model, source.weights, goal.ranges)
+        current = survey(model, source.weights, goal.ranges)
     for _ in range(_MOST_ROUNDS):
-        last = Planner(found, goal, trials).plan()
+        last = Planner(current, goal, trials, numbers).plan()
         if not edit(model, (choice.patch for choice in last)):
             break
         made += (choice for choice in last if choice.patch.replacements)
-        changed, found = True, survey(model, source.weights, goal.ranges)
+        changed, current = True, survey(model, source.weights, goal.ranges)
     else:
-        last = list(map(Planner(found, goal, trials).as_it_is, found.sites))
+        last = list(map(Planner(current, goal, trials).as_it_is, current.sites))
     skeleton = source.skeleton
-    if changed or (shapes.has_stale_shapes(found.facts) and protos.why_invalid(skeleton)):
-        skeleton = _with_shapes(found)
-    return Plan(skeleton, found, first, made, last)
+    if changed or (shapes.has_stale_shapes(current.facts) and protos.why_invalid(skeleton)):
+        skeleton = _with_shapes(current)
+    return Plan(skeleton, current, first, made, last, numbers)
 
 
-def _with_shapes(found: Survey) -> onnx.ModelProto:
-    """With the sizes that we know, unless onnx's inference, which can be wrong, disputes them."""
-    model, known = found.facts.model, list(shapes.propose(found.facts))
+def _with_shapes(current: Survey) -> onnx.ModelProto:
+    """Serialise the model with the sizes that we know, unless onnx's inference disputes them."""
+    model, known = current.facts.model, list(shapes.propose(current.facts))
     as_before = [Declaration(each.value, each.dtype, each.value.shape) for each in known]
     attempts: list[Callable[[], Sequence[Change]]] = [
         lambda: known,
         lambda: as_before,
-        lambda: list(shapes.propose(found.facts, forget=True)),
+        lambda: list(shapes.propose(current.facts, forget=True)),
     ]
     made = []
     for attempt in attempts:
         edit(model, attempt())
-        made.append(_without_unused_import(to_proto(model)))
-        if "nference" not in (protos.why_invalid(made[-1]) or ""):
+        made.append(to_proto(model))
+        protos.prune_imports(made[-1], [CUSTOM_DOMAIN])
+        if not (complaint := protos.why_invalid(made[-1])) or not complaint.is_inference:
             return made[-1]
     return made[0]
 
 
-def _without_unused_import(model: onnx.ModelProto) -> onnx.ModelProto:
-    if not any(node.domain == CUSTOM_DOMAIN for node in protos.nodes(model)):
-        for owner in protos.importers(model):
-            for entry in [entry for entry in owner.opset_import if entry.domain == CUSTOM_DOMAIN]:
-                owner.opset_import.remove(entry)
-    return model
-
-
-def _checked(plan: Plan, source: Source) -> Plan:
+def _require_valid(plan: Plan, source: Source) -> Plan:
     """Raises if the result fails onnx's full check, unless the original failed it too."""
     complaint = protos.why_invalid(plan.skeleton)
     if complaint is None:
@@ -183,22 +181,17 @@ def _checked(plan: Plan, source: Source) -> Plan:
         complaint if plan.skeleton is source.skeleton else protos.why_invalid(source.skeleton)
     )
     opset = protos.opset(plan.skeleton)
-    if opset != protos.opset(source.skeleton) and _kind(original or "") != _kind(complaint):
+    is_new = original is None or original.is_inference != complaint.is_inference
+    if opset != protos.opset(source.skeleton) and is_new:
         raise conversion.ConversionError(
-            f"The model is not valid at opset {opset}: {brief(complaint)}"
+            f"The model is not valid at opset {opset}: {brief(complaint.message)}"
         )
     if original is None:
         raise OnnxPadError(
-            f"The result fails onnx's check, so nothing was written: {brief(complaint)}"
+            f"The result fails onnx's check, so nothing was written: {brief(complaint.message)}"
         )
-    cause = f"The model failed onnx's full check before, and still does: {brief(complaint)}"
-    remedy = "Nothing, if your runtime loads it: this is not caused by its padding."
-    return _noted(plan, Finding("fails-onnx-check", "warning", "", (), cause, remedy))
+    return _with_note(plan, kinds.FAILS_ONNX_CHECK(message=brief(complaint.message)))
 
 
-def _noted(plan: Plan, note: Finding) -> Plan:
+def _with_note(plan: Plan, note: Finding) -> Plan:
     return replace(plan, notes=(*plan.notes, note))
-
-
-def _kind(complaint: str) -> str:
-    return "".join(character for character in complaint[:120] if not character.isdigit())

@@ -21,15 +21,17 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxpad._analysis import folding
+from onnxpad._analysis.constraints import ROUND_LENGTH
 from onnxpad._analysis.inference import Fact
-from onnxpad._analysis.values import Facts
+from onnxpad._analysis.values import Facts, axis_name
 from onnxpad._files.convert import subgraphs
 from onnxpad._read.site import PadSite
 from onnxpad._read.survey import Survey
 from onnxpad._read.windows import window_of
 
-_STAND_IN = 2**8 * 3 * 5 * 7
-_KEEP_THE_AXES = ("Pad", "Concat", "Split", "Tile", "CenterCropPad")
+_KEEP_THE_ORDER = ("Pad", "CenterCropPad")
+_REARRANGE = ("Concat", "Split", "Tile")
+_SHUFFLE = ("GatherElements", "ScatterElements", "ScatterND", "ReverseSequence", "TopK", "DFT")
 _MIX_THE_AXES = ("Einsum", "Gemm", "Shape", "NonZero")
 RESIZES = ("Resize", "Upsample")
 
@@ -41,10 +43,14 @@ class InputAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class AxisOrigin:
-    """One element along it stands for `step` elements of the input's axis."""
+    """One element along a tensor's axis stands for `step` elements of the input's `axis`.
+
+    `direction` is 1 if they are in the input's order, -1 if reversed, and 0 if rearranged.
+    """
 
     axis: InputAxis
     step: Fraction = Fraction(1)
+    direction: int = 1
 
 
 class _Part(NamedTuple):
@@ -56,25 +62,35 @@ _Layout = list[list[_Part]]
 """For each axis, what a Reshape has joined in it, the outermost first."""
 
 
-def at_lengths(facts: Facts, lengths: Mapping[InputAxis, int]) -> Facts:
-    """With every input at a fixed size. A dynamic first axis is taken for a batch of one."""
-    given = {}
+def at_lengths(survey: Survey, lengths: Mapping[InputAxis, int]) -> Facts:
+    """The facts with every input at a fixed size.
+
+    Any other dynamic axis gets a round length, or one that the graph takes if it takes only a few.
+    A dynamic first axis is taken for a batch of one.
+    """
+    facts, given = survey.facts, {}
+
+    def length(value: ir.Value, axis: int, rank: int) -> int:
+        allowed = survey.allowed_lengths.get(axis_name(value, axis))
+        usual = 1 if axis == 0 < rank - 1 else ROUND_LENGTH
+        usual = allowed.lengths[-1] if allowed and not allowed.period else usual
+        return lengths.get(InputAxis(value, axis), usual)
+
     for value in facts.model.graph.inputs:
         if (shape := facts[value].shape) is not None and None in shape:
-            usual = [1 if i == 0 < len(shape) - 1 else _STAND_IN for i in range(len(shape))]
-            sizes = (
-                lengths.get(InputAxis(value, i), usual[i]) if n is None else n
-                for i, n in enumerate(shape)
-            )
+            sizes = (length(value, i, len(shape)) if n is None else n for i, n in enumerate(shape))
             given[value] = Fact(facts[value].dtype, tuple(sizes))
     return Facts(facts.model, facts.weights, given=given) if given else facts
 
 
 class Axes:
-    """`spatial` are the inputs' axes along which some convolution, pool or Resize works."""
+    """`spatial` are the inputs' axes along which some convolution, pool or Resize works.
+
+    `sized` are the facts at the stand-in lengths.
+    """
 
     def __init__(self, survey: Survey) -> None:
-        self._open, self._facts = survey.facts, at_lengths(survey.facts, {})
+        self._dynamic, self.sized = survey.facts, at_lengths(survey, {})
         self._sources = {s.output: s.source for s in survey.sites if isinstance(s, PadSite)}
         self._layouts: dict[ir.Value, _Layout] = {}
         self._origins: dict[ir.Value, list[AxisOrigin | None]] = {}
@@ -108,14 +124,14 @@ class Axes:
         return [axis for axis in self.every if name(axis) in names]
 
     def _shape(self, value: ir.Value | None) -> Sequence[int | None]:
-        return self._facts[value].shape or ()
+        return self.sized[value].shape or ()
 
     def _layout(self, value: ir.Value | None) -> _Layout:
         known = self._layouts.get(value) if value else None
         return known or [[_Part(None, size)] for size in self._shape(value)]
 
     def _record(self, value: ir.Value, layout: _Layout) -> None:
-        """A function's values keep only the tracks on which all of its calls agree."""
+        """A function's values keep only the origins on which all of its calls agree."""
         self._layouts[value], origins = layout, list(map(_origin, layout))
         for origin in filter(None, origins):
             self._strides[origin.axis] = math.lcm(self.stride(origin.axis), origin.step.numerator)
@@ -126,7 +142,7 @@ class Axes:
     def _visit(self, graph: ir.Graph) -> list[_Layout]:
         for node in graph:
             layouts: list[_Layout] = []
-            if (function := self._facts.callee(node)) is not None:
+            if (function := self.sized.callee(node)) is not None:
                 for inner, outer in zip(function.inputs, node.inputs, strict=False):
                     self._record(inner, self._layout(outer))
                 layouts = self._visit(function.graph)
@@ -141,16 +157,26 @@ class Axes:
         return [self._layout(value) for value in graph.outputs]
 
     def _output(self, node: ir.Node, y: ir.Value) -> _Layout:
-        op, given, shape = node.op_type, self._facts.attributes(node), self._shape(y)
+        op, given, shape = node.op_type, self.sized.attributes(node), self._shape(y)
         x = self._layout(self._sources.get(y, node.inputs[0]))
         if op == "Concat" and y not in self._sources:
             x = max(
                 map(self._layout, node.inputs), key=lambda own: sum(map(bool, map(_origin, own)))
             )
         resized = functools.partial(_resized, x, shape)
-        if y in self._sources or op in _KEEP_THE_AXES:
+        if y in self._sources or op in _KEEP_THE_ORDER:
             return resized({})
-        if (window := window_of(node, self._facts)) is not None:
+        if op in _REARRANGE:
+            before = [
+                self._shape(value) for value in (node.inputs if op == "Concat" else node.inputs[:1])
+            ]
+            moved = (
+                i for i, n in enumerate(shape) if any(own[i : i + 1] != (n,) for own in before)
+            )
+            return _turned(resized({}), dict.fromkeys(moved, 0))
+        if op in _SHUFFLE:
+            return _turned(self._broadcast(node, shape), dict.fromkeys(range(len(shape)), 0))
+        if (window := window_of(node, self.sized)) is not None:
             steps = [Fraction(s.stride) ** (-1 if s.transposed else 1) for s in window.spans]
             return self._worked_on(
                 resized({1: None, **dict(enumerate(steps, 2))}), range(2, len(x))
@@ -162,8 +188,9 @@ class Axes:
             step = Fraction(given["blocksize"]) ** (1 if op == "SpaceToDepth" else -1)
             return resized({1: None, 2: step, 3: step})
         if op == "Slice":
-            cuts = folding.slice_arguments([self._facts[v].content for v in node.inputs], given)
-            return resized({axis % len(x): Fraction(abs(step)) for axis, *_, step in cuts})
+            cuts = folding.slice_arguments([self.sized[v].content for v in node.inputs], given)
+            sliced = resized({axis % len(x): Fraction(abs(step)) for axis, *_, step in cuts})
+            return _turned(sliced, {axis % len(x): -1 for axis, *_, step in cuts if step < 0})
         if op == "Transpose":
             return [x[i] for i in given.get("perm") or range(len(x))[::-1]]
         if op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten"):
@@ -172,7 +199,7 @@ class Axes:
             axis = given.get("axis", 0) % len(x)
             return [*x[:axis], *self._layout(node.inputs[1]), *x[axis + 1 :]]
         if op.startswith(("Reduce", "ArgM")) and not given.get("keepdims", 1):
-            stated = self._facts[node.inputs[1]].constant if len(node.inputs) > 1 else None
+            stated = self.sized[node.inputs[1]].constant if len(node.inputs) > 1 else None
             gone = given.get("axes", [given.get("axis", 0)] if stated is None else stated)
             kept = [x[i] for i in range(len(x)) if i not in {a % len(x) for a in gone}]
             return kept if len(kept) == len(shape) else []
@@ -183,10 +210,10 @@ class Axes:
         return layout
 
     def _ratio(self, node: ir.Node, axis: int) -> Fraction | None:
-        """None too for a Resize of a dynamic axis to a fixed size."""
+        """The old length over the new. None if unknown, or if a dynamic axis gets a fixed size."""
         ends = (node.inputs[0], node.outputs[0])
         old, new = (self._shape(value)[axis] for value in ends)
-        was_open, is_open = ((self._open[v].shape or [None] * 64)[axis] is None for v in ends)
+        was_open, is_open = ((self._dynamic[v].shape or [None] * 64)[axis] is None for v in ends)
         return Fraction(old, new) if old and new and (is_open or not was_open) else None
 
     def _broadcast(self, node: ir.Node, shape: Sequence[int | None]) -> _Layout:
@@ -195,7 +222,9 @@ class Axes:
         for value in reversed(node.inputs):
             own, sizes = self._layout(value), self._shape(value)
             for i in range(-len(own), 0) if len(sizes) == len(own) <= len(shape) else ():
-                if sizes[i] == shape[i] and any(part.origin for part in own[i]):
+                # A branch that was rolled and rolled back may be added to one that never was.
+                is_worse = _is_in_order(layout[i]) and not _is_in_order(own[i])
+                if sizes[i] == shape[i] and any(part.origin for part in own[i]) and not is_worse:
                     layout[i] = own[i]
         return layout
 
@@ -227,7 +256,7 @@ def _resized(
 
 
 def _reshaped(x: _Layout, shape: Sequence[int | None]) -> _Layout:
-    """Deals the parts out in order. Of one that is cut in two, the outer keeps the track."""
+    """Deals the parts out in order. Of one that is cut in two, the outer keeps the origin."""
     pending = [part for parts in x for part in parts if part.size != 1][::-1]
     layout: _Layout = []
     for size in shape:
@@ -243,3 +272,17 @@ def _reshaped(x: _Layout, shape: Sequence[int | None]) -> _Layout:
             left //= length
         layout.append(parts or [_Part(None, 1)])
     return layout
+
+
+def _is_in_order(parts: Sequence[_Part]) -> bool:
+    return any(part.origin and part.origin.direction == 1 for part in parts)
+
+
+def _turned(x: _Layout, factors: Mapping[int, int]) -> _Layout:
+    """The same axes, with the direction of some multiplied by a factor."""
+
+    def turn(part: _Part, factor: int) -> _Part:
+        origin = part.origin and replace(part.origin, direction=part.origin.direction * factor)
+        return _Part(origin, part.size)
+
+    return [[turn(part, factors.get(i, 1)) for part in parts] for i, parts in enumerate(x)]

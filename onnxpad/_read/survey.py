@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxpad._analysis import constraints
 from onnxpad._analysis.symbols import Ranges
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.names import MARK, site_label
@@ -25,6 +27,10 @@ class Survey:
 
     facts: Facts
     sites: list[Site]
+
+    @functools.cached_property
+    def allowed_lengths(self) -> dict[str, constraints.AllowedLengths]:
+        return constraints.allowed_lengths(self.facts)
 
 
 def survey(model: ir.Model, weights: Weights, ranges: Ranges | None = None) -> Survey:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,45 +13,61 @@ from onnxpad._runtime.profile import Step
 NO_USAGE_REPORTS = {"ORT_DISABLE_TELEMETRY": "1"}
 """Added to the environment of every process that we start."""
 
+RunnerLike = Callable[[str, dict[str, Any]], Sequence[Any]] | str | os.PathLike[str] | Sequence[str]
+"""The user's own way to run a model: a function of a path and feeds, or a command."""
+
 
 @dataclass(frozen=True)
 class Job:
-    """`model` is a path or a serialised model. `library` is a custom-op library to load.
+    """One run of a model. With no `feeds`, the model is only opened.
 
-    With `placement` the model is profiled, `repeats` times. It may then be opened by `opener`, a
-    "module:function", and the graph that was run may be saved at the path `placed_graph`. With
-    `optimised`, nothing is run: the model is saved at that path as onnxruntime would run it.
+    Attributes:
+        model: A path, or a serialised model.
+        library: A custom-op library to load.
+        placement: Also find out which nodes the accelerator left to the CPU.
+        repeats: How many times to run. Each run is profiled if `placement` is set.
+        as_session: Open the model as `onnxpad.session` does.
+        save_graph: Where onnxruntime is to save the graph that it really runs.
     """
 
     model: str | bytes
-    feeds: dict[str, Any]
+    feeds: dict[str, Any] | None
     outputs: tuple[str, ...] = ("y",)
     optimise: bool = True
     placement: bool = False
     cpu_fallback: bool = True
     library: str | None = None
     repeats: int = 1
-    opener: str | None = None
-    placed_graph: str | None = None
-    optimised: str | None = None
+    as_session: bool = False
+    save_graph: str | None = None
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Either outputs, or the reason that there are none. `on_cpu` lists op types, if known."""
+    """Either the outputs, or the runtime's own words for why there are none.
+
+    A failure `at_load` does not depend on the inputs. `runs` holds the profile of each run, and
+    `on_cpu` the nodes that an accelerator left to the CPU.
+    """
 
     outputs: list[Any] = field(default_factory=list)
     failure: str | None = None
     crashed: bool = False
-    on_cpu: tuple[str, ...] = ()
+    at_load: bool = False
+    on_cpu: tuple[Step, ...] = ()
     runs: list[list[Step]] = field(default_factory=list)
     notes: tuple[str, ...] = ()
+
+
+OpenModel = Callable[[dict[str, Any]], Answer]
+"""A model that a backend has opened. It is fed every size, as in a user's program."""
 
 
 class Machine(Protocol):
     """Something that runs models: a child process of ours, or the user's runner."""
 
     target: str
+    reads_weights_files: bool
 
     @property
     def version(self) -> str: ...

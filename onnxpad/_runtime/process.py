@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import os
 import signal
 import subprocess
@@ -10,7 +12,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnxpad._report import brief, printable
 from onnxpad._runtime.job import NO_USAGE_REPORTS
+
+LOG = logging.getLogger("onnxpad")
+_LAST_LINES = 5
 
 
 def start(
@@ -25,3 +31,23 @@ def kill(process: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()
+
+
+def relay(program: str, printed: bytes) -> str:
+    """Log what a child printed, which `--verbose` shows, and return it as text."""
+    text = printed.decode(errors="replace")
+    for line in text.splitlines():
+        LOG.debug("%s: %s", program, printable(line))
+    return text
+
+
+def complaint(text: str) -> str:
+    """Why a program failed: its last exception if it printed one, and else its last few lines.
+
+    An exception's message may run over many lines, and the last is seldom the one that matters.
+    """
+    _, is_python, rest = text.rpartition("Traceback (most recent call last):\n")
+    lines = [line for line in rest.splitlines() if line.strip()]
+    if is_python:
+        return brief(" ".join(itertools.dropwhile(lambda line: line.startswith(" "), lines)))
+    return brief(" ".join(lines[-_LAST_LINES:]))

@@ -15,7 +15,7 @@ class Step:
     node: str
     op_type: str
     provider: str
-    microseconds: int
+    microseconds: int = 0
 
 
 def finish(session: Any) -> list[list[Step]]:
@@ -28,4 +28,5 @@ def finish(session: Any) -> list[list[Step]]:
             runs[-1].append(Step(name, details["op_name"], details["provider"], event["dur"]))
         elif event["name"] == "model_run":
             runs.append([])
+    path.unlink()
     return runs[:-1]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,7 @@ import numpy as np
 from onnxpad._files import npz
 from onnxpad._report import OnnxPadError, brief, printable
 from onnxpad._runtime import process
-from onnxpad._runtime.job import Answer, Job, most_seconds
-
-Function = Callable[[str, dict[str, Any]], Sequence[Any]]
-RunnerLike = Function | str | os.PathLike[str] | Sequence[str]
+from onnxpad._runtime.job import Answer, Job, RunnerLike, most_seconds
 
 
 def command_of(runner: RunnerLike) -> list[str]:
@@ -50,6 +48,7 @@ def interpreter(runner: RunnerLike) -> str | None:
 
 class Runner:
     version = ""
+    reads_weights_files = False
 
     def __init__(self, target: str, runner: RunnerLike) -> None:
         self.target = target
@@ -61,9 +60,9 @@ class Runner:
             path = Path(folder, "model.onnx")
             if isinstance(job.model, bytes):
                 path.write_bytes(job.model)
-            else:
+            else:  # its weights are beside it, and are too large to copy
                 path = Path(job.model)
-            feeds = {name: x.copy() for name, x in job.feeds.items()}
+            feeds = {name: x.copy() for name, x in (job.feeds or {}).items()}
             try:
                 if callable(self._runner):
                     return _checked(self._runner(str(path), feeds), job)
@@ -90,9 +89,10 @@ def _by_command(
     finally:
         process.kill(child)
         child.wait()
+        printed = process.relay("runner", log.read_bytes())
     if status:
-        last = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-        failure = f"it ended with status {status}{last and ': '}{brief(last)}"
+        words = process.complaint(printed)
+        failure = f"it ended with status {status}{words and ': '}{words}"
         return Answer(failure=failure, crashed=status < 0)
     if not outputs.exists():
         return Answer(failure="it ended without writing outputs.npz")
@@ -113,4 +113,7 @@ def _checked(outputs: Any, job: Job) -> Answer:
         return Answer(failure=f"it returned {type(outputs).__name__}, not a list of arrays")
     if len(outputs) != len(job.outputs):
         return Answer(failure=f"it gave {len(outputs)} outputs for {len(job.outputs)}")
-    return Answer([np.asarray(output) for output in outputs])
+    # A copy, since a runtime may write its next result into the same buffer.
+    return Answer(
+        [copy.deepcopy(y) if isinstance(y, list | dict) else np.array(y) for y in outputs]
+    )

@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import json
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
@@ -20,9 +19,10 @@ import numpy as np
 import onnx
 
 from onnxpad._report import OnnxPadError
-from onnxpad._runtime import process
+from onnxpad._runtime import frames, process
 from onnxpad._runtime.backends import BACKENDS
 from onnxpad._runtime.job import Answer, Job, most_seconds
+from onnxpad._runtime.providers import PROVIDERS
 
 # onnxpad is loaded by its path, so that another environment sees none of our other packages.
 _START = """
@@ -54,6 +54,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self, target: str, environment: Mapping[str, str] | None = None, python: str | None = None
     ) -> None:
         self.target = target
+        self.reads_weights_files = target in PROVIDERS  # only onnxruntime is sure to find them
         self._environment, self._python = dict(environment or {}), python
         self._process: subprocess.Popen[bytes] | None = None
         self._seconds = most_seconds()
@@ -90,6 +91,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             process.kill(child)
             with contextlib.suppress(OSError), child:
                 pass
+            self._stderr.close()
             self._scratch.cleanup()
 
     def __exit__(self, *_: object) -> None:
@@ -104,13 +106,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         try:
             self._scratch = tempfile.TemporaryDirectory("", "onnxpad-", ignore_cleanup_errors=True)
             settings = json.dumps([path, home, self.target, self._scratch.name])
-            self._process = process.start(
-                [self._python or sys.executable, "-I", "-c", _START, settings],
-                {"TMPDIR": self._scratch.name, **self._environment},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-            )
+            with open(os.path.join(self._scratch.name, "stderr"), "wb") as stderr:
+                self._process = process.start(
+                    [self._python or sys.executable, "-I", "-c", _START, settings],
+                    {"TMPDIR": self._scratch.name, **self._environment},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=stderr,
+                )
+            self._stderr = open(stderr.name, "rb")  # noqa: SIM115
         except OSError as error:
             raise NotInstalled(f"its process does not start: {error.strerror}") from None
 
@@ -136,6 +140,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return answer
 
     def _exchange(self, job: Job | None) -> Any:
+        """Send the job and wait for its answer. With no job, wait for the child's greeting."""
         child = self._process
         assert child is not None and child.stdin and child.stdout
 
@@ -148,17 +153,22 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         timer.daemon = True
         timer.start()
         try:
-            if job is not None:
-                pickle.dump(job, child.stdin)
-                child.stdin.flush()
-            return pickle.load(child.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            status = f"exit status {child.wait()}"
+            if job is None:
+                process.relay(self.target, frames.skip_to_marker(child.stdout))
+            else:
+                frames.send(child.stdin, job)
+            answer = frames.receive(child.stdout)
+        except (EOFError, OSError):
+            cause = f"exit status {child.wait()}"
+            cause = f"no answer in {self._seconds} s" if self._timed_out else cause
+            words = process.complaint(process.relay(self.target, self._stderr.read()))
             self.close()
-            cause = f"no answer in {self._seconds} s" if self._timed_out else status
-            return Answer(failure=f"the runtime crashed ({cause})", crashed=True)
+            failure = f"the runtime crashed ({cause}){words and ': '}{words}"
+            return Answer(failure=failure, crashed=True)
         finally:
             timer.cancel()
+        process.relay(self.target, self._stderr.read())
+        return answer
 
 
 def _is_importable(module: str) -> bool:

@@ -43,11 +43,7 @@ RUNNER = Runtime("runner", "the user's runner", "measured", ())
 """A runtime of which nothing is known but what its trials show."""
 
 
-class _Unspoken(str):
-    """Tells a default apart from the same name given by the caller."""
-
-
-DEFAULT: str = _Unspoken(ort_cpu.RUNTIME.name)
+DEFAULT = ort_cpu.RUNTIME.name
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,7 @@ class Objection:
     limit: Limit
     op: Op
     certain: bool
-    least_input: int | None = None
+    min_input_length: int | None = None
 
     @property
     def only_refuses_some(self) -> bool:

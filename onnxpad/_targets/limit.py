@@ -95,8 +95,8 @@ class Limit:
     setting: str = ""
 
 
-def seen(code: str, effect: Effect, cause: str) -> Limit:
-    """What a failed trial shows. It is of that trial alone, and so has no condition to meet."""
+def from_a_trial(code: str, effect: Effect, cause: str) -> Limit:
+    """The limit that a failed trial shows. It is for that trial alone, so it has no condition."""
     return Limit(code, When(lambda _: False), effect, cause, Measured("", 0))
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
+from closeness import distance
 from conv_nets import BLOCKED, conv_net
 from graphs import WRAP, codes, command, feeds_for, fix, ops
 
 import onnxpad
-from onnxpad._trials.compare import distance
 
 ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder", "_has_blocks")

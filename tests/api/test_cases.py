@@ -4,15 +4,15 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
+from closeness import identical
 from form_runs import holds
 from graphs import ROOT, SWEEP, feeds_for, fix, ops, parse
 from random_pads import pad_model, random_pads
 
+from onnxpad._compare.definition import Evaluator
+from onnxpad._compare.inputs import dynamic_axes
 from onnxpad._runtime.job import Job
 from onnxpad._targets import RUNTIMES
-from onnxpad._trials.compare import identical
-from onnxpad._trials.inputs import dynamic_axes
-from onnxpad._trials.reference import Evaluator
 
 CASES = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/models/cases/*.onnxtxt"))}
 ARITHMETIC = {"Conv", "ConvInteger", "MaxPool", "AveragePool"}

@@ -6,15 +6,16 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from closeness import distance, identical
 from graphs import SWEEP, codes, feeds_for, ops, parse
 from random_windows import random_windows
 
 import onnxpad
 from onnxpad._cli import main
+from onnxpad._compare.definition import Evaluator
+from onnxpad._forms import windows
 from onnxpad._passes import multiple
 from onnxpad._targets.limit import case
-from onnxpad._trials.compare import distance
-from onnxpad._trials.reference import Evaluator
 
 
 def net(inputs, nodes, constants="", outputs="float[?,?,?,?] y", opset=19):
@@ -167,7 +168,7 @@ def test_a_border_that_stays_is_listed_and_the_model_is_not_called_tiling(runtim
     report = edited(net(IMAGE, nodes, SCALES), mode="wrap", verify=True).report
     [left] = [f for f in report.findings if f.code == "not-changed"]
     assert (why in left.cause, left.node) == (True, "node0")
-    assert (report.ok, codes(report, "error")) == (False, ["does-not-tile"])
+    assert (report.ok, codes(report, "error")) == (False, ["does-not-tile", "not-changed"])
 
 
 @pytest.mark.parametrize("asked", ["auto", 6, 12])
@@ -218,8 +219,9 @@ def test_a_mode_and_a_multiple_together(run):
 
 def test_a_wrong_crop_is_caught_and_nothing_is_written(runtime, monkeypatch, tmp_path):
     runtime("ort-cpu")
-    monkeypatch.setattr(multiple, "_scaled", lambda b, n, step: n)
-    with pytest.raises(onnxpad.OnnxPadError, match="the outputs differ"):
+    scaled = multiple._scaled
+    monkeypatch.setattr(multiple, "_scaled", lambda b, n, step: scaled(b, n, max(step, 1)))
+    with pytest.raises(onnxpad.OnnxPadError, match="the output 'y' has shape"):
         onnxpad.edit(net(IMAGE, UNET, SCALES), tmp_path / "out.onnx", multiple=6)
     assert list(tmp_path.iterdir()) == []
 
@@ -253,3 +255,112 @@ def test_the_command_writes_beside_the_model_and_fixes_for_the_target():
     ended = CliRunner().invoke(main, line.split())
     assert (ended.exit_code, json.loads(ended.stdout)["output"]) == (0, "m.edited.onnx")
     assert set(ops(onnx.load("m.edited.onnx"))) >= {"Slice", "Concat"}
+
+
+EVERY_BORDER = f"""p = Pad (x, n) a = Conv <strides = [2,2]> (p, w)
+    b = AveragePool <kernel_shape = [3,3], pads = [1,1,1,1]> (a)
+    c = MaxPool <kernel_shape = [3,3], auto_pad = "SAME_UPPER"> (b)
+    d = ConvTranspose <strides = [2,2], pads = [1,1,1,1], output_padding = [1,1]> (c, w)
+    e = Resize <mode = "cubic"> (d, "", two) y = {CONV} (e, w)"""
+
+
+def every_border(inputs=IMAGE):
+    return net(inputs, EVERY_BORDER, f"{SCALES}, int64[8] n = {{0,0,0,0,0,0,1,1}}")
+
+
+@pytest.mark.parametrize("inputs", [IMAGE, SMALL])
+@pytest.mark.parametrize("mode", ["wrap", "reflect", "edge"])
+def test_every_mode_is_held_against_the_definition(runtime, inputs, mode):
+    runtime("ort-cpu")
+    report = edited(every_border(inputs), mode=mode, verify=True, strict=True).report
+    assert (report.ok, report.verification[0].subject) == (True, "edit")
+    assert f"extended in {mode} mode" in report.verification[0].detail
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+def test_a_border_of_the_wrong_width_is_caught_in_any_mode(runtime, monkeypatch, tmp_path, mode):
+    runtime("ort-cpu")
+    monkeypatch.setattr(windows, "reach_beyond", lambda window: windows._pad(window, [(1, 0)] * 2))
+    with pytest.raises(onnxpad.OnnxPadError, match="differs in the last"):
+        onnxpad.edit(every_border(), tmp_path / "out.onnx", mode=mode)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("target", [None, "ort-cpu", "tract"])
+@pytest.mark.parametrize(
+    ("first", "second"), [("wrap", "reflect"), ("edge", "wrap"), ("wrap",) * 2]
+)
+def test_editing_twice_equals_editing_once(run, first, second, target):
+    once = edited(every_border(), mode=second, target=target).model
+    twice = edited(edited(every_border(), mode=first, target=target).model, mode=second)
+    x = feeds_for(once, 12)["x"]
+    assert twice.report.ok and distance(run(twice.model, x=x), run(once, x=x)) < 1e-6
+
+
+def test_a_later_edit_leaves_the_padding_to_a_multiple(run):
+    model = net(IMAGE, UNET, SCALES)
+    together = edited(model, mode="wrap", multiple="auto").model
+    in_turn = edited(edited(model, multiple="auto").model, mode="wrap").model
+    assert distance(run(in_turn), run(together)) < 1e-6
+    assert edited(in_turn, multiple="auto").report.findings[0].remedy == "Nothing is padded."
+
+
+def test_with_no_target_the_new_borders_are_right_in_the_browser_too():
+    result = edited(net(IMAGE, f"y = {CONV} (x, w)"), mode="wrap")
+    assert onnxpad.check(result.model, target="ort-web", verify=False).ok
+
+
+def needing_four(tail):
+    """`z` equals `x`, but only at multiples of 4."""
+    constants = "int64[1] back = {-1}, int64[1] far = {-9999999999}, int64[1] axis = {3}, "
+    constants += "int64[1] zero = {0}, int64[1] six = {6}, int64[1] end = {9999999999}, "
+    constants += "int64[4] twice = {1,1,1,2}, float[4] s = {1,1,4,4}"
+    nodes = "d = AveragePool <kernel_shape = [4,4], strides = [4,4]> (x) u = Resize (d, , s) "
+    return net(IMAGE, f"{nodes} nothing = Sub (u, u) z = Add (x, nothing) {tail}", constants)
+
+
+@pytest.mark.parametrize(
+    ("tail", "meant"),
+    [
+        ("y = Slice (z, back, far, axis, back)", lambda x: x[..., ::-1]),
+        ("y = Slice (z, six, end, axis)", lambda x: x[..., 6:]),
+        ("y = Concat <axis = 1> (z, x)", lambda x: np.concatenate([x, x], 1)),
+        ("y = MaxPool <kernel_shape = [1,1], strides = [3,3]> (z)", lambda x: x[..., ::3, ::3]),
+    ],
+)
+def test_only_what_stands_over_the_padding_is_cropped(run, tail, meant):
+    result = edited(needing_four(tail), multiple="auto", verify=True)
+    assert codes(result.report, "warning") == []
+    for length in range(9, 22):
+        x = feeds_for(result.model, length)["x"]
+        assert identical(run(result.model, x=x), meant(x)), length
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = Concat <axis = 3> (x, z)",
+        "y = Tile (z, twice)",
+        "y = Slice (z, zero, six, axis)",
+        "y = Slice (z, back, end, axis)",
+        "a = Slice (z, six, end, axis) b = Slice (z, zero, six, axis) y = Concat <axis = 3> (a, b)",
+    ],
+)
+def test_an_output_whose_padding_is_not_at_one_end_is_named(tail):
+    assert codes(edited(needing_four(tail), multiple="auto").report, "warning") == ["not-cropped"]
+
+
+def test_an_axis_that_takes_only_a_few_lengths_is_not_padded(runtime):
+    """As in a text recogniser, whose height is declared dynamic and must pool down to 1."""
+    runtime("ort-cpu")
+    nodes = "a = MaxPool <kernel_shape = [48,4], strides = [48,4]> (x) y = Squeeze (a, rows)"
+    model = net(IMAGE, nodes, "int64[1] rows = {2}", outputs="float[?,?,?] y")
+    for axes in ([3], None):
+        report = edited(model, multiple=8, axes=axes, verify=True, strict=True).report
+        assert report.ok and report.findings[0].cause.startswith("v: padded")
+
+
+def test_the_roll_is_tried_at_a_size_that_the_other_axis_takes_too(runtime):
+    runtime("ort-cpu")
+    model = needing_four(f"y = {CONV} (z, w)")
+    assert edited(model, mode="wrap", axes=[3], verify=True, strict=True).report.ok

@@ -156,3 +156,12 @@ def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch, caplog):
     originals = [parse(path.read_text()) for path in paths]
     assert {outcome(seed, originals) for seed in range(500 * SWEEP)} == {"result", "refused"}
     assert caplog.messages == []  # a library's log would carry raw names to the terminal
+
+
+def test_two_thousand_pads_in_a_row_are_verified_in_little_memory():
+    chain = " ".join(f"t{i + 1} = Pad (t{i}, p)" for i in range(2000))
+    model = f"""(float[1,1,h,w] t0) => (float[?,?,?,?] t2000)
+        <int64[8] p = {{0,0,1,0,0,0,0,1}}> {{ {chain} }}"""
+    status, report = under_2_gb(model, "-t", "ort-cpu", "--shape", "t0=1x1x2x2")
+    assert (status, report["nodes_after"]) == (0, 1)
+    assert report["verification"][-1]["status"] == "verified"

@@ -31,13 +31,15 @@ def signatures(module):
 
 def test_the_python_api():
     assert signatures(onnxpad) == {
-        "fix(model, output=None, *, target='ort-cpu', opset='auto', any_size=False, "
-        "custom_op=False, verify=True, inputs=None, dims=None, runner=None, blocked=False)",
-        "edit(model, output=None, *, mode=None, axes=None, multiple=None, target='ort-cpu', "
+        "fix(model, output=None, *, target=None, opset='auto', any_size=False, "
+        "custom_op=False, verify=True, inputs=None, dims=None, runner=None, "
+        "blocked=False, strict=False)",
+        "edit(model, output=None, *, mode=None, axes=None, multiple=None, target=None, "
         "opset='auto', any_size=False, custom_op=False, verify=True, inputs=None, dims=None, "
-        "runner=None, blocked=False)",
-        "check(model, *, target=None, dims=None, runner=None, verify=True)",
-        "export(module, args=(), f=None, *, target='ort-cpu', opset_version=19, any_size=False, "
+        "runner=None, blocked=False, strict=False)",
+        "check(model, *, target=None, dims=None, runner=None, verify=True, inputs=None, "
+        "strict=False)",
+        "export(module, args=(), f=None, *, target=None, opset_version=19, any_size=False, "
         "custom_op=False, verify=True, dims=None, runner=None, **torch_options)",
         "session(model, *, target='ort-cpu', options=None)",
         "library_path()",
@@ -65,11 +67,12 @@ def test_the_commands_and_targets():
         for name, command in main.commands.items()
     }
     of_fix = "model -o --output -t --target --opset --any-size --custom-op --no-verify --input "
-    of_fix += "--shape --json --dim --runner -v --verbose --blocked"
+    of_fix += "--shape --json --dim --runner -v --verbose --blocked --strict"
     assert flags == {
         "fix": of_fix,
         "edit": f"--mode --axes --multiple {of_fix}",
-        "check": "model -t --target --json --dim --runner -v --verbose --no-verify",
+        "check": "model -t --target --json --dim --runner -v --verbose --no-verify --input --shape "
+        "--strict",
         "run": "model -t --target --input --shape -o --output --profile --json",
         "targets": "--probe --json",
     }
@@ -93,7 +96,9 @@ def test_the_finding_codes():
         answers-where-it-raised assumes-multiple average-divisor blocked-file breaks-other-target
         ceil-mode does-not-tile edited external-data failed-trial fails-on-target
         kept-for-empty-input needs-static-shape not-blocked not-changed not-cropped output-shape
-        pad-exceeds-kernel result-changes same-padding shape-fixed thawed uneven-pads"""
+        pad-exceeds-kernel result-changes same-padding shape-fixed thawed uneven-pads
+
+        name-a-target needs-multiple not-seen"""
     assert sorted(documented) == sorted(released.split())
 
 
@@ -108,7 +113,8 @@ def outline(fields):
 
 
 REPORT = (
-    "format ok findings[code severity node targets cause remedy least_length evidence dims] "
+    "format ok findings[code severity node targets cause remedy least_length evidence dims "
+    "repaired] "
     "targets[target requested evidence errors warnings seen] nodes_before nodes_after "
     "opset_before opset_after pads verification[subject runtime status detail] output windows"
 )

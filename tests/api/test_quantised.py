@@ -1,9 +1,8 @@
 """Pads between Quantize and Dequantize pairs."""
 
 import pytest
+from closeness import identical
 from graphs import fix, ops, parse, the_pad
-
-from onnxpad._trials.compare import identical
 
 CONSTANTS = """float s = {0.03}, float other = {0.07}, int8 z = {-9}, float zero = {0},
     float[1,1,1,2] w = {1,2}, int64[8] p = {0,0,0,1,0,0,0,2}, int64[1] last = {-1},

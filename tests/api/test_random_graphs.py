@@ -4,22 +4,25 @@ import numpy as np
 import onnx
 import onnx.inliner
 import pytest
+from closeness import distance
 from graphs import SWEEP, fix
 from random_graphs import random_graph
 
 import onnxpad
+from onnxpad._compare.definition import Evaluator
 from onnxpad._runtime.job import Job
-from onnxpad._trials.compare import distance
-from onnxpad._trials.reference import Evaluator
 
 OPTIONS = [
     {},
+    {"target": None},
     {"custom_op": True},
     {"target": "ort-cpu@1.20"},
     {"target": "portable"},
     {"target": ["ort-web", "tract"], "any_size": True},
     {"target": "openvino", "opset": 21},
 ]
+# A random Pad may crop more than there is, and some nodes are converted only with verification.
+EXPECTED = ("is invalid", "without verification nothing shows")
 SIZES = [(1, 7, 8), (2, 10, 13), (0, 9, 9), (1, 2, 1), (1, 3, 3), (1, 0, 6), (1, 6, 0)]
 
 
@@ -53,12 +56,12 @@ def faults(seed, worker, library):
     try:
         result = fix(model, **options)
     except onnxpad.OnnxPadError as error:
-        if "is invalid" not in str(error) and "opset" not in options:
+        if not any(words in str(error) for words in EXPECTED):
             yield str(error)
         return
     if fix(result.model, **options).model != result.model:
         yield "a second fix changes it"
-    is_for_us = "target" not in options and result.report.ok and result.report.opset_after < 23
+    is_for_us = not options.get("target") and result.report.ok and result.report.opset_after < 23
     for feeds in inputs_for(model, result.report):
         wanted, shape = by_definition(model, feeds), feeds["x"].shape
         if wanted is None:

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
+from closeness import identical
 from graphs import REFLECT, codes, feeds_for, fix, ops, parse
 
 import onnxpad
-from onnxpad._trials.compare import identical
 
 X = np.arange(1, 7).reshape(2, 3)
 REFLECTED = np.pad(X, [(0, 0), (7, 1)], "reflect")
@@ -113,7 +113,8 @@ def test_an_unknown_op_is_kept_and_the_model_is_not_called_verified(runtime):
     result = fix(model, any_size=True, verify=True)
     assert result.model.graph.node[0] == model.graph.node[0]
     assert "Pad" not in ops(result.model)
-    assert result.report.verification[-1].status == "not compared"
+    [error] = [f for f in result.report.findings if f.severity == "error"]
+    assert error.code == "fails-on-target" and "acme:Secret" in error.cause
 
 
 def test_an_opset_newer_than_we_know_keeps_its_number(run):

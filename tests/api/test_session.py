@@ -11,13 +11,13 @@ import onnx
 import onnx_ir as ir
 import pytest
 import runtimes
+from closeness import distance, identical
 from conv_nets import BLOCKED, conv_net
 from graphs import REFLECT, WRAP, command, feeds_for, fix, parse, troubles
 
 import onnxpad
 from onnxpad._runtime import profile
 from onnxpad._runtime.job import Job
-from onnxpad._trials.compare import distance, identical
 
 ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
@@ -69,9 +69,7 @@ def test_the_blocked_layout_on_older_releases(runtime, library, _has_blocks, nam
     [wanted] = runtime(name).run(Job(model.SerializeToString(), feeds)).outputs
     for custom_op in (False, True):
         onnxpad.fix(model, "m.onnx", custom_op=custom_op, verify=False)
-        job = Job(
-            os.path.abspath("m.onnx"), feeds, placement=True, opener="onnxpad._api.session:opened"
-        )
+        job = Job(os.path.abspath("m.onnx"), feeds, placement=True, as_session=True)
         answer = runtime(name).run(job)
         assert identical(answer.outputs[0], wanted)
         assert [step.op_type for step in answer.runs[0]].count("ReorderInput") == 1
@@ -216,3 +214,14 @@ def test_threads_that_share_options_each_get_their_own_model():
     with ThreadPoolExecutor(4) as pool:
         got = pool.map(lambda m: onnxpad.session(m, options=options).run(None, feeds), models * 5)
     assert distance(list(got), wanted * 5) == 0
+
+
+def test_a_net_that_also_pads_a_vector_opens():
+    model = conv_net(BLOCKED["reflect"])
+    vector = parse("""(float[3] v) => (float[5] padded) <int64[2] ones = {1,1}> {
+        [vector] padded = Pad <mode = "edge"> (v, ones) }""").graph
+    model.graph.MergeFrom(vector)
+    feeds = feeds_for(model)
+    assert identical(
+        onnxpad.session(model).run(["padded"], feeds)[0], np.pad(feeds["v"], 1, "edge")
+    )

@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from closeness import distance, identical
 from graphs import REFLECT, ROOT, feeds_for, fix
 
 import onnxpad
 from onnxpad._runtime.job import Job
-from onnxpad._trials.compare import distance, identical
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 
@@ -39,10 +39,19 @@ def test_the_result_computes_what_the_original_did(runtime, library, name, optio
     model = load(name)
     result = fix(model, verify=verify, **options)
     feeds = feeds_for(model, 0 if "empty" in name else 10)
-    original = fix(model, opset="keep").model if name.startswith("opset") else model
+    if name in ("opset_function_default", "opset_resize10"):
+        # onnxruntime refuses their first node, an oversize reflect, so NumPy does it instead.
+        given, feeds = feeds, {"u": np.pad(feeds["x"], [(0, 0)] * 3 + [(3, 0)], "reflect")}
+        del model.graph.node[0]
+        model.graph.input[0].name, model.graph.input[0].type.tensor_type.shape.dim[3].dim_value = (
+            "u",
+            6,
+        )
+    else:
+        given = feeds
     got, wanted = (
-        runtime("ort-cpu").run(Job(m.SerializeToString(), feeds, optimise=False, library=library))
-        for m in (result.model, original)
+        runtime("ort-cpu").run(Job(m.SerializeToString(), x, optimise=False, library=library))
+        for m, x in ((result.model, given), (model, feeds))
     )
     assert (result.report.ok, got.failure, wanted.failure) == (True, None, None)
     assert distance(got.outputs, wanted.outputs) < 1e-6

@@ -9,11 +9,11 @@ import pytest
 from click.testing import CliRunner
 from graphs import ROOT, parse
 
+from onnxpad import _findings
 from onnxpad._cli import main
 from onnxpad._targets import RUNTIMES, standard
 
 FINDINGS = (ROOT / "docs/findings.md").read_text("utf-8")
-NAMED = r'(?:Finding\(|yield note\(|code ?=)\s*"([a-z-]+)"'
 EXAMPLE = r"^\*\*`([a-z-]+)`\*\*:.*?```\n(.*?)\n(?:opset (\d+) )?(.*?)```"
 
 
@@ -31,8 +31,8 @@ def test_each_example_gives_its_code(example):
 
 def test_every_code_is_documented():
     limits = [*standard.LIMITS, *(limit for r in RUNTIMES.values() for limit in r.limits)]
-    source = "".join(path.read_text("utf-8") for path in ROOT.glob("onnxpad/**/*.py"))
-    codes = {limit.code for limit in limits} | set(re.findall(NAMED, source))
+    kinds = [kind for kind in vars(_findings).values() if isinstance(kind, _findings.Kind)]
+    codes = {each.code for each in (*limits, *kinds)} | {"failed-trial"}
     assert codes - {"empty-slice"} == set(re.findall(r"\*\*`([a-z-]+)`\*\*", FINDINGS))
 
 

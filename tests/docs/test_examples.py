@@ -78,7 +78,9 @@ def test_an_autoencoder_loses_its_seam(runtime):
     runtimes.module("torch").manual_seed(0)
     net = runtimes.module("diffusers").AutoencoderKL
     net(block_out_channels=[8, 8], norm_num_groups=4, **blocks).save_pretrained("small")
-    assert "verified: rolling" in subprocess.check_output(example("tile", "small"), text=True)
+    assert "verified: with the input rolled" in subprocess.check_output(
+        example("tile", "small"), text=True
+    )
     assert Path("seam.png").stat().st_size > 1000
 
 

@@ -122,8 +122,8 @@ def test_a_failure_of_torch_keeps_its_cause_and_its_class_and_dumps_no_graph(dyn
 
 def test_a_file_that_does_not_load_is_an_error():
     _, report = export(lambda x: x.double().erf(), torch.ones(4), False)
-    [finding] = [f for f in report.findings if f.severity == "error"]
-    assert "does not run" in finding.cause and compared(report) == "failed"
+    [finding] = [f for f in report.findings if f.code == "export-differs"]
+    assert "does not load" in finding.cause and compared(report) == "failed"
 
 
 @EXPORTERS

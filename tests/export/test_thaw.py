@@ -182,15 +182,15 @@ def test_an_arm_with_a_side_effect_fails_the_proof():
     assert "gives other outputs" in frozen_finding(counted, False).cause
 
 
-@pytest.mark.parametrize(("limit", "severity"), [(40, "error"), (3, "warning")])
-def test_a_mismatch_that_is_not_about_padding_says_so(limit, severity):
+@pytest.mark.parametrize("limit", [40, 3])
+def test_a_mismatch_that_is_not_about_padding_says_so(limit):
     def scaled(x):
         x = F.pad(x, (1, 1))
         return x.sin() if x.shape[1] > limit + 2 else x.cos()
 
     with pytest.warns(UserWarning, match="export-differs.*not about padding"):
         _, report = export(scaled, torch.randn(2, 16), False, dynamic=[1])
-    assert (codes(report, severity), compared(report)) == (["export-differs"], "failed")
+    assert (codes(report, "error"), compared(report)) == (["export-differs"], "failed")
 
 
 def test_a_condition_too_far_to_try_is_not_called_verified():

@@ -9,11 +9,14 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
+from closeness import distance, identical
 from form_runs import faults
 from form_samples import distinct_forms, trial
 from graphs import SWEEP, fix, ops, troubles
 from random_pads import pad_model, random_pads
 
+from onnxpad._compare.definition import Evaluator
+from onnxpad._compare.machines import measure
 from onnxpad._files.convert import to_ir
 from onnxpad._files.weights import Weights
 from onnxpad._forms.catalogue import CUSTOM_OP, FORMS, build
@@ -21,8 +24,6 @@ from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad
 from onnxpad._read.survey import survey
 from onnxpad._runtime.job import Job
 from onnxpad._targets import objections_to, parse
-from onnxpad._trials.compare import identical
-from onnxpad._trials.reference import Evaluator
 
 PADS = {"ort-cpu": 100, "ort-webgpu": 50, "ort-web": 20, "ort-web@1.22": 15, "opencv@4": 200}
 
@@ -35,6 +36,30 @@ def test_every_form_that_the_table_passes_is_right(runtime, name):
         for form, fault in faults(runtime(name), pad, opset)
     ]
     assert len(outcomes) > 20
+    assert [outcome for outcome in outcomes if outcome[-1]] == []
+
+
+@pytest.mark.parametrize("name", runtimes.PHONES)
+def test_every_form_that_the_table_passes_is_right_on_a_phone_runtime(runtime, name):
+    """They take only fixed sizes and floats, and convert each model, which is slow."""
+    rng, outcomes = np.random.default_rng(0), []
+    installed = measure(parse(name)[0], runtime(name))
+    for mode in ONNX_MODES * SWEEP:
+        axes = [Axis(i, n, *rng.integers(-1, 4, 2).tolist()) for i, n in ((2, 5), (3, 6))]
+        pad = Pad(mode, np.dtype("f4"), (1, 2, 5, 6), ()).with_axes(axes)
+        for form in distinct_forms(pad, 19) if pad.axes else ():
+            if not objections_to(form.ops, [installed.release]):
+                attempt = trial(form, pad)
+                [sample] = attempt.samples[:1]
+                output = attempt.model.graph.output[0]
+                output.type.CopyFrom(onnx.helper.make_tensor_type_proto(1, sample.expected.shape))
+                job = Job(attempt.model.SerializeToString(), sample.feeds, (output.name,))
+                answer = installed.machine.run(job)
+                wrong = answer.failure or distance(answer.outputs[0], sample.expected) > 1e-3 * (
+                    name == "ort-qnn"
+                )
+                outcomes.append((form.name, pad, wrong))
+    assert len(outcomes) > 4
     assert [outcome for outcome in outcomes if outcome[-1]] == []
 
 

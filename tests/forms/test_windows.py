@@ -6,18 +6,18 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
+from closeness import distance, identical
 from graphs import SWEEP, codes, feeds_for, fix, ops, parse
 from random_windows import one_operator, random_windows
 
 import onnxpad
+from onnxpad._compare.definition import Evaluator
 from onnxpad._edit.editor import edit
 from onnxpad._files.convert import to_ir, to_proto
 from onnxpad._files.weights import Weights
 from onnxpad._passes import windows
 from onnxpad._read.survey import survey
 from onnxpad._runtime.job import Job
-from onnxpad._trials.compare import distance, identical
-from onnxpad._trials.reference import Evaluator
 
 COUNTS = {"ort-web": 25, "ort-web@1.22": 15, "ort-webgpu": 40, "ncnn": 10, "litert": 10}
 COUNTS |= {"openvino": 40, "ort-qnn": 25, "mnn": 40}

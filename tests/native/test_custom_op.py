@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
+from closeness import identical
 from graphs import REFLECT, ROOT, WRAP, codes, feeds_for, fix, ops, parse
 from native_cases import assert_hostile_cases_are_refused, custom_pad, wrong_cases
 
@@ -13,7 +14,6 @@ import onnxpad
 from onnxpad._meaning.pad import Mode
 from onnxpad._runtime.job import Job
 from onnxpad._runtime.worker import Worker
-from onnxpad._trials.compare import identical
 
 
 @pytest.mark.parametrize("name", runtimes.ORT_CPU)

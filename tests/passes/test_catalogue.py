@@ -4,15 +4,15 @@ import re
 
 import onnx
 import pytest
+from closeness import identical
 from graphs import ROOT, feeds_for, fix, parse
 
+from onnxpad._compare.definition import Evaluator
 from onnxpad._files import protos
-from onnxpad._trials.compare import identical
-from onnxpad._trials.reference import Evaluator
 
 BEFORE = sorted(ROOT.glob("passes/*/*.before.onnxtxt"))
-NOT_PASSES = {"__init__", "context", "blocked", "mode", "multiple"}
-"""The last three serve `session` and `edit`, and have their own pages."""
+NOT_PASSES = {"__init__", "context", "pin", "blocked", "mode", "multiple"}
+"""The last four serve `--shape`, `session` and `edit`, and are in the manual."""
 
 
 def after(path):

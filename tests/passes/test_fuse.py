@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
+from closeness import distance
 from graphs import feeds_for, fix, ops, parse, the_pad
-
-from onnxpad._trials.compare import distance
 
 
 def padded(node, p="0,0,1,1,0,0,1,1", fill="0", dtype="float", to="float", extra="", opset=19):

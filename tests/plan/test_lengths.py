@@ -24,7 +24,11 @@ def test_a_limit_outside_the_stated_range_does_not_count(least, stays):
 
 @pytest.mark.parametrize(
     ("dims", "message"),
-    [({"m": (1, 2)}, "no axis 'm'.*: n"), ({"n": (3, 2)}, "holds no length"), ({"n": 3}, "a pair")],
+    [
+        ({"m": (1, 2)}, "no axis 'm'.*: n"),
+        ({"n": (3, 2)}, "is empty or negative"),
+        ({"n": 3}, "a pair"),
+    ],
 )
 def test_a_bad_range_is_named(dims, message):
     with pytest.raises(onnxpad.OnnxPadError, match=message):

@@ -3,14 +3,14 @@ import random
 import numpy as np
 import onnx
 import pytest
+from closeness import identical
 from form_samples import distinct_forms, trial
 from graphs import SWEEP, codes, feeds_for, fix, ops, parse, the_pad
 from random_pads import random_pads
 
 import onnxpad
+from onnxpad._compare.definition import Evaluator
 from onnxpad._edit.names import MARK
-from onnxpad._trials.compare import identical
-from onnxpad._trials.reference import Evaluator
 
 NUMBERS = {"m3": -3, "m2": -2, "m1": -1, "zero": 0, "one": 1, "two": 2, "three": 3}
 NUMBERS |= {"end": 2**63 - 1, "front": -(2**63)}

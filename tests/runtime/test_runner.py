@@ -9,13 +9,13 @@ import onnx
 import pytest
 import runtimes
 from click.testing import CliRunner
+from closeness import identical
 from graphs import ROOT, codes, feeds_for, fix, ops, parse
 
 import onnxpad
 from onnxpad._cli import main
+from onnxpad._compare.definition import Evaluator
 from onnxpad._runtime.job import Job
-from onnxpad._trials.compare import identical
-from onnxpad._trials.reference import Evaluator
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 
@@ -53,7 +53,7 @@ def test_a_function_finds_a_right_form_in_few_calls(runtime, run, name):
         ("import time; time.sleep(60)", "no answer in 2 s"),
         ("", "without writing outputs.npz"),
         ("import sys; open(sys.argv[3], 'w').write('y')", "not an archive of arrays"),
-        ("import sys, numpy; numpy.savez(sys.argv[3], y=numpy.ones(3))", r"has shape \(3,\)"),
+        ("import sys, numpy; numpy.savez(sys.argv[3], y=numpy.ones(3))", r"has shape \[3\]"),
     ],
 )
 def test_a_broken_command_is_told_from_a_broken_pad(monkeypatch, code, message):

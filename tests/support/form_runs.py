@@ -4,14 +4,14 @@ import functools
 
 import numpy as np
 import onnx
+from closeness import identical
 from form_samples import distinct_forms, trial
 
+from onnxpad._compare.inputs import noise
 from onnxpad._meaning.op import Trait
 from onnxpad._runtime.job import Job
 from onnxpad._targets import RUNTIMES, Target, objections_to
 from onnxpad._targets.limit import Effect
-from onnxpad._trials.compare import identical
-from onnxpad._trials.samples import noise
 
 DATA_OPS = {"Pad", "Slice", "Concat", "Gather", "Expand", "Cast"}
 
@@ -66,9 +66,10 @@ def _fault(worker, form, pad, objections, most_samples):
             return f"{where}: {answer.failure}"
         if not answer.failure and not identical(answer.outputs[0], sample.expected):
             return f"{where}: {answer.outputs[0]!r}, not {sample.expected!r}"
-        for op_type in DATA_OPS & set(answer.on_cpu):
+        on_cpu = [step.op_type for step in answer.on_cpu]
+        for op_type in DATA_OPS & set(on_cpu):
             nodes = [node for node in form.model.graph if node.op_type == op_type]
             arithmetic = len(nodes) - sum(op.type == op_type for op in form.ops)
-            if answer.on_cpu.count(op_type) > arithmetic:
+            if on_cpu.count(op_type) > arithmetic:
                 return f"{where}: {op_type} ran on the CPU"
     return None

@@ -9,8 +9,11 @@ import numpy as np
 import onnx
 
 import onnxpad
+from onnxpad._compare.inputs import noise
 from onnxpad._files import protos
-from onnxpad._trials.samples import noise
+from onnxpad._files.convert import to_ir
+from onnxpad._files.load import load
+from onnxpad._read.survey import survey
 
 ROOT = Path(__file__).parents[2]
 SWEEP = int(os.environ.get("ONNXPAD_SWEEP", "1"))
@@ -32,7 +35,14 @@ def parse(model, opset=19):
 
 
 def fix(model, **options):
-    return onnxpad.fix(parse(model), **{"verify": False, **options})
+    """For ort-cpu by its table, unless told otherwise. `target=None` gives the cautious default."""
+    target = None if "runner" in options else "ort-cpu"
+    return onnxpad.fix(parse(model), **{"verify": False, "target": target, **options})
+
+
+def surveyed(model, **ranges):
+    source = load(parse(model))
+    return survey(to_ir(source.skeleton), source.weights, ranges)
 
 
 def ops(model):

@@ -86,7 +86,7 @@ def test_invalid_arguments_are_named(arguments, message):
         ours.pad(torch.zeros(2, 3), *arguments)
 
 
-@pytest.mark.parametrize("holder", [torch.tensor, np.array])
+@pytest.mark.parametrize("carrier", [torch.tensor, np.array])
 def test_arguments_that_change_in_place_are_read_again(carrier):
     x, amount, fill = torch.ones(1), carrier(1), torch.tensor(5.0)
     assert ours.pad(x, (amount, 0), value=fill).tolist() == [5, 1]

@@ -7,16 +7,21 @@ import pytest
 import runtimes
 from graphs import command
 
-from onnxpad._api.probe import ops_of_case, probe
-from onnxpad._targets import RUNTIMES
+from onnxpad._compare.machines import measure
+from onnxpad._targets import RUNTIMES, Target
 from onnxpad._targets.limit import Effect, Limit, Measured, pad_case
+from onnxpad._verify.probes import ops_of_case, probe
 
 MEASURED = [runtime for runtime in RUNTIMES.values() if runtime.evidence == "measured"]
 
 
+def probe_of(worker):
+    return probe(measure(Target(RUNTIMES[worker.target]), worker))
+
+
 @pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.PHONES)
 def test_every_measured_row_is_true(runtime, name):
-    rows = probe(runtime(name)).limits
+    rows = probe_of(runtime(name)).limits
     assert len(rows) > 5
     assert [row for row in rows if not row.agrees] == []
 
@@ -35,7 +40,7 @@ def test_a_wrong_row_shows_in_either_direction(runtime, monkeypatch):
     invented = Limit("x", ~real.when, Effect.REFUSED, "", pad_case("edge", "float[4]", "1,1"))
     limits = (invented, replace(real, fixed_in="1.0"))
     monkeypatch.setitem(RUNTIMES, "ort-cpu", replace(table, limits=limits))
-    assert [(r.expected, r.observed, r.agrees) for r in probe(runtime("ort-cpu")).limits] == [
+    assert [(r.expected, r.observed, r.agrees) for r in probe_of(runtime("ort-cpu")).limits] == [
         ("refused", "right", False),
         ("right", "refused", False),
     ]

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from closeness import identical
 from graphs import REFLECT, WRAP, codes, feeds_for, fix, ops, parse
 
 import onnxpad
+from onnxpad._compare.definition import Evaluator
 from onnxpad._edit.editor import _Editor
 from onnxpad._forms import catalogue
 from onnxpad._passes import fuse
 from onnxpad._read.segments import amounts_of
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import RUNTIMES
-from onnxpad._trials.compare import identical
-from onnxpad._trials.reference import Evaluator
 
 EDGE = """(float[1,n] x) => (float[1,?] y) <int64[2] p = {2,1}, int64[1] a = {1}> {
     t = Pad <mode = "edge"> (x, p, "", a)
@@ -47,7 +47,7 @@ def outcomes(report):
 
 def assert_caught(model, folder, by):
     with pytest.raises(onnxpad.OnnxPadError, match=f"Verification against {by}") as caught:
-        onnxpad.fix(parse(model), folder / "out.onnx")
+        onnxpad.fix(parse(model), folder / "out.onnx", target="ort-cpu")
     assert not caught.value.report.ok
     assert list(folder.iterdir()) == []
 
@@ -214,11 +214,10 @@ def test_float16_is_compared_at_its_own_precision(runtime):
 
 def test_given_inputs_let_a_particular_model_be_compared(runtime):
     runtime("ort-cpu")
-    model = parse(
-        EDGE.replace("Neg (t)", "Reshape (t, s)").replace("<int", "<int64[2] s={1,8}, int")
-    )
+    model = parse(EDGE.replace("Neg (t)", "Reshape (t, s)").replace("] x)", "] x, int64[2] s)"))
+    model.graph.node[-1].attribute.add(name="allowzero", i=1, type=2)
     assert fix(model, verify=True).report.verification[-1].status == "not compared"
-    report = fix(model, verify=True, inputs={"x": np.ones((1, 5))}).report
+    report = fix(model, verify=True, inputs={"x": np.ones((1, 5)), "s": [1, 8]}).report
     assert report.verification[-1].status == "verified"
 
 

@@ -2,6 +2,9 @@
 
 They are imported in the child process alone, whose interpreter may be that of another environment.
 So they need only NumPy and the runtime's own packages.
+
+A backend has a `version`, and a method `open(path, job)` that returns an `OpenModel`. Whatever
+either raises counts as a refusal, so its message should be the runtime's own.
 """
 
 BACKENDS: dict[str, tuple[str, str]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.server
 import importlib
 import json
@@ -19,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from onnxpad._report import OnnxPadError, brief
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.job import Answer, Job, OpenModel
+from onnxpad._runtime.profile import Step
 
 PACKAGE_VARIABLE = "ONNXPAD_ORT_WEB"
 
@@ -116,16 +118,18 @@ class Browser:
         if not page.evaluate("async () => Boolean(await navigator.gpu?.requestAdapter())"):
             raise OnnxPadError("Chromium has no WebGPU adapter.")
 
-    def run(self, path: str, job: Job) -> Answer:
+    def open(self, path: str, job: Job) -> OpenModel:
+        return functools.partial(self._run, path, job)
+
+    def _run(self, path: str, job: Job, feeds: dict[str, Any]) -> Answer:
         self._files["model"] = Path(path)
-        self._files |= {f"input{i}": x.tobytes() for i, x in enumerate(job.feeds.values())}
-        feeds = [
-            {"name": name, "type": x.dtype.name, "dims": list(x.shape)}
-            for name, x in job.feeds.items()
+        self._files |= {f"input{i}": x.tobytes() for i, x in enumerate(feeds.values())}
+        described = [
+            {"name": name, "type": x.dtype.name, "dims": list(x.shape)} for name, x in feeds.items()
         ]
         self._log.clear()
         try:
-            results = self._page.evaluate(_RUN, {"feeds": feeds, "verbose": job.placement})
+            results = self._page.evaluate(_RUN, {"feeds": described, "verbose": job.placement})
         except Exception as error:
             self._page.goto(self._address)  # after a kernel throws, onnxruntime-web runs no other
             return Answer(failure=brief(str(error).partition("\n")[0]))
@@ -134,6 +138,7 @@ class Browser:
             for i, y in enumerate(results)
         ]
         missing = re.findall(
-            r"kernel not found in registries for Op type: (\w+)", "\n".join(self._log)
+            r"kernel not found in registries for Op type: (\w+) node name: (\S*)",
+            "\n".join(self._log),
         )
-        return Answer(outputs, on_cpu=tuple(missing))
+        return Answer(outputs, on_cpu=tuple(Step(node, op, "CPU") for op, node in missing))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import math
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._report import brief
+from onnxpad._runtime.job import Answer, Job, OpenModel
 
 
 class LiteRt:
@@ -22,7 +24,10 @@ class LiteRt:
         self._interpreter = importlib.import_module("ai_edge_litert.interpreter").Interpreter
         self.version = importlib.metadata.version("onnx2tf")
 
-    def run(self, path: str, job: Job) -> Answer:
+    def open(self, path: str, job: Job) -> OpenModel:
+        return functools.partial(self._run, path)
+
+    def _run(self, path: str, feeds: dict[str, Any]) -> Answer:
         model = onnx.load(path)
         # onnx2tf would start a process for each of these three, and also goes on if one fails.
         with contextlib.suppress(Exception):
@@ -36,19 +41,19 @@ class LiteRt:
                     f"{folder}/m.onnx",
                     output_folder_path=folder,
                     not_use_onnxsim=True,
-                    keep_shape_absolutely_input_names=[*job.feeds],
+                    keep_shape_absolutely_input_names=[*feeds],
                     verbosity="error",
                 )
-            except SystemExit:
-                return Answer(failure="onnx2tf does not convert it")
-            results = self._invoke(f"{folder}/m_float32.tflite", job)
+            except SystemExit as end:  # it exits while it handles the real error
+                return Answer(failure=f"onnx2tf does not convert it: {brief(end.__context__)}")
+            results = self._invoke(f"{folder}/m_float32.tflite", feeds)
         pairs = zip(results, shapes, strict=True)
         return Answer([y.reshape(shape) if y.size == math.prod(shape) else y for y, shape in pairs])
 
-    def _invoke(self, path: str, job: Job) -> list[Any]:
+    def _invoke(self, path: str, feeds: dict[str, Any]) -> list[Any]:
         interpreter = self._interpreter(path, num_threads=1)
         interpreter.allocate_tensors()
-        for port, x in zip(interpreter.get_input_details(), job.feeds.values(), strict=True):
+        for port, x in zip(interpreter.get_input_details(), feeds.values(), strict=True):
             interpreter.set_tensor(port["index"], x.astype(port["dtype"]))
         interpreter.invoke()
         return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.job import Answer, Job, OpenModel
 
 
 class Mnn:
@@ -19,7 +21,10 @@ class Mnn:
         self._convert = importlib.import_module("_tools").mnnconvert
         self.version: str = self._mnn.version()
 
-    def run(self, path: str, job: Job) -> Answer:
+    def open(self, path: str, job: Job) -> OpenModel:
+        return functools.partial(self._run, path, job)
+
+    def _run(self, path: str, job: Job, feeds: dict[str, Any]) -> Answer:
         expr = self._mnn.expr
         with tempfile.TemporaryDirectory() as folder:
             source, converted = shutil.copy(path, f"{folder}/m.onnx"), f"{folder}/m.mnn"
@@ -27,11 +32,11 @@ class Mnn:
             if not Path(converted).exists():
                 return Answer(failure="MNN does not convert it")
             net = self._mnn.nn.load_module_from_file(
-                converted, [*job.feeds], [*job.outputs], precision_mode=expr.PrecisionMode.High
+                converted, [*feeds], [*job.outputs], precision_mode=expr.PrecisionMode.High
             )
             held = {"f": (np.float32, expr.float), "i": (np.int32, expr.int)}
             inputs = []
-            for x in job.feeds.values():
+            for x in feeds.values():
                 dtype, kind = held.get(x.dtype.kind, (np.uint8, expr.uint8))
                 inputs.append(expr.const(x.astype(dtype), list(x.shape), expr.NCHW, kind))
             results = [expr.convert(y, expr.NCHW) for y in net.forward(inputs)]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+from typing import Any
 
 import numpy as np
 
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.job import Answer, Job, OpenModel
 
 
 class OpenCv:
@@ -14,9 +16,12 @@ class OpenCv:
         self._cv = importlib.import_module("cv2")
         self.version: str = self._cv.__version__
 
-    def run(self, path: str, job: Job) -> Answer:
+    def open(self, path: str, job: Job) -> OpenModel:
+        return functools.partial(self._run, path, job)
+
+    def _run(self, path: str, job: Job, feeds: dict[str, Any]) -> Answer:
         net = self._cv.dnn.readNetFromONNX(path)
-        for name, x in job.feeds.items():
+        for name, x in feeds.items():
             # Without this, the last axis of a rank-3 array is taken for colour channels.
             net.setInput(self._cv.Mat(x, wrap_channels=False), name)
         # It lists its outputs in an order of its own.

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from typing import Any
 
 import numpy as np
 
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.job import Answer, Job, OpenModel
 
 # One thread is the worse case: it swallows errors that several would raise.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
@@ -22,15 +21,15 @@ class OpenVino:
         module = importlib.import_module("openvino")
         self.version: str = module.__version__.partition("-")[0]
         self._core = module.Core()
-        self._compiled = functools.lru_cache(maxsize=1)(self._compile)
 
-    def _compile(self, path: str) -> Any:
-        return self._core.compile_model(self._core.read_model(path), "CPU", _SETTINGS)
-
-    def run(self, path: str, job: Job) -> Answer:
-        compiled = self._compiled(path)
+    def open(self, path: str, job: Job) -> OpenModel:
+        compiled = self._core.compile_model(self._core.read_model(path), "CPU", _SETTINGS)
         taken = {name for port in compiled.inputs for name in port.get_names()}
-        feeds = {name: x for name, x in job.feeds.items() if name in taken}
-        # A request of its own, since one that has failed may hold on to the last result.
-        results = compiled.create_infer_request().infer(feeds)
-        return Answer([np.array(results[port]) for port in compiled.outputs])
+
+        def run(feeds: dict[str, Any]) -> Answer:
+            # A request of its own, since one that has failed may hold on to the last result.
+            request = compiled.create_infer_request()
+            results = request.infer({name: x for name, x in feeds.items() if name in taken})
+            return Answer([np.array(results[port]) for port in compiled.outputs])
+
+        return run

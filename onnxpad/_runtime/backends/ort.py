@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
+import itertools
 import tempfile
 from typing import Any
 
 from onnxpad._runtime import profile, providers
-from onnxpad._runtime.job import Answer, Job
+from onnxpad._runtime.job import Answer, Job, OpenModel
 
-_WEIGHTS_OF_THE_PLACED_GRAPH = "session.optimized_model_external_initializers_file_name"
+_WEIGHTS_OF_THE_SAVED_GRAPH = "session.optimized_model_external_initializers_file_name"
 
 
 class OnnxRuntime:
@@ -18,56 +17,55 @@ class OnnxRuntime:
         self._target = target
         self._ort = providers.onnxruntime(target)
         self._ort.set_default_logger_severity(4)
-        self._session = functools.lru_cache(maxsize=2)(self._open)
         self._first: Any = None
+        self._profiles = itertools.count()
         self.version: str = self._ort.__version__
         if target == "ort-webgpu" and providers.uses_software_adapter():
             self.version += ", on a software adapter"
         elif target == "ort-qnn":
             self.version += ", in simulation"
 
-    def _options(self, optimise: bool, library: str | None, cpu_fallback: bool) -> Any:
+    def open(self, path: str, job: Job) -> OpenModel:
+        options = self._options(job)
+        notes: tuple[str, ...] = ()
+        if job.as_session:
+            from onnxpad._runtime import sessions  # noqa: PLC0415  (it needs onnx)
+
+            session, notes = sessions.open_model(path, self._target, options)
+        else:
+            session = providers.open_session(path, self._target, options)
+        self._first = self._first or session  # or WebGPU sets up its device anew for each model
+        runs: list[list[profile.Step]] = []
+
+        def run(feeds: dict[str, Any]) -> Answer:
+            for _ in range(job.repeats):
+                outputs = session.run(None, feeds)
+            if job.placement and not runs:  # a session can be profiled only once
+                runs.extend(profile.finish(session)[-job.repeats :])
+            off = self._on_cpu(runs[-1]) if runs else ()
+            return Answer(outputs, on_cpu=off, runs=runs, notes=notes)
+
+        return run
+
+    def _on_cpu(self, steps: list[profile.Step]) -> tuple[profile.Step, ...]:
+        cpu = providers.PROVIDERS["ort-cpu"]
+        return tuple(step for step in steps if step.provider == cpu and self._target != "ort-cpu")
+
+    def _options(self, job: Job) -> Any:
         options = self._ort.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not optimise:
+        if not job.optimise:
             options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if library:
-            options.register_custom_ops_library(library)
-        if not cpu_fallback:
+        if job.library and not job.as_session:
+            options.register_custom_ops_library(job.library)
+        if not job.cpu_fallback:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        if job.placement:
+            options.enable_profiling = True
+            options.profile_file_prefix = f"{tempfile.gettempdir()}/profile{next(self._profiles)}"
+        if job.save_graph:
+            options.optimized_model_filepath = job.save_graph
+            if job.as_session:
+                options.add_session_config_entry(_WEIGHTS_OF_THE_SAVED_GRAPH, "saved.data")
         return options
-
-    def _open(self, path: str, *settings: Any) -> Any:
-        session = providers.open_session(path, self._target, self._options(*settings))
-        self._first = self._first or session  # or WebGPU sets up its device anew for each model
-        return session
-
-    def run(self, path: str, job: Job) -> Answer:
-        settings = (job.optimise, job.library, job.cpu_fallback)
-        if job.optimised:
-            options = self._options(*settings)
-            options.optimized_model_filepath = job.optimised
-            providers.open_session(path, self._target, options)
-            return Answer()
-        if not job.placement and self._target != "ort-qnn":  # on an NPU it always matters
-            return Answer(self._session(path, *settings).run(None, job.feeds))
-        with tempfile.TemporaryDirectory() as folder:
-            options = self._options(*settings)
-            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-            if job.placed_graph:
-                options.optimized_model_filepath = job.placed_graph
-                options.add_session_config_entry(_WEIGHTS_OF_THE_PLACED_GRAPH, "placed.data")
-            notes: tuple[str, ...] = ()
-            if job.opener:
-                module, _, name = job.opener.partition(":")
-                opener = getattr(importlib.import_module(module), name)
-                session, notes = opener(path, self._target, options)
-            else:
-                session = providers.open_session(path, self._target, options)
-            for _ in range(job.repeats):
-                outputs = session.run(None, job.feeds)
-            runs = profile.finish(session)
-        cpu = providers.PROVIDERS["ort-cpu"]
-        off = [s.op_type for s in runs[-1] if s.provider == cpu and self._target != "ort-cpu"]
-        return Answer(outputs, on_cpu=tuple(off), runs=runs, notes=notes)

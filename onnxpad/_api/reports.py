@@ -1,0 +1,87 @@
+"""Puts a report together from the findings and the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from onnxpad import _findings as kinds
+from onnxpad._api.request import Request
+from onnxpad._files import protos
+from onnxpad._plan import report as of_plan
+from onnxpad._plan.planner import Choice
+from onnxpad._read.site import Site
+from onnxpad._report import Finding, Report, TargetSummary, VerificationError
+from onnxpad._targets import Target
+from onnxpad._verify.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Work:
+    """What was read and what was made. `made` is None for `check`, which makes nothing."""
+
+    before: onnx.ModelProto
+    after: onnx.ModelProto
+    sites: Sequence[Site] = ()
+    made: Sequence[Choice] | None = None
+
+
+def make_report(
+    work: Work,
+    verdict: Verdict,
+    asked: Request,
+    shown: Sequence[Target],
+    elsewhere: Sequence[Finding] = (),
+) -> Report:
+    """The findings `elsewhere` count towards the summaries of the targets, but are not listed.
+
+    Raises:
+        VerificationError: The result is wrong where the original is right.
+    """
+    findings = list(verdict.findings)
+    if step := verdict.broken:
+        findings.insert(0, kinds.VERIFICATION_FAILED(runtime=step.runtime, detail=step.detail))
+    elif asked.strict:
+        findings += _not_seen(verdict, asked.goal.targets, work)
+    counted = [f for f in findings if f.code != kinds.BREAKS_OTHER_TARGET.code] + list(elsewhere)
+
+    def summarise(target: Target) -> TargetSummary:
+        own = [finding.severity for finding in counted if str(target) in finding.targets]
+        about = str(target), target in asked.goal.targets, target.runtime.evidence
+        counts = own.count("error"), own.count("warning")
+        return TargetSummary(*about, *counts, seen=target in verdict.ran_borders)
+
+    models = work.before, work.after
+    old, new = (sum(len(body.node) for body in protos.bodies(model)) for model in models)
+    report = Report(
+        findings=tuple(findings),
+        targets=tuple(map(summarise, shown)),
+        nodes_before=old,
+        nodes_after=new,
+        opset_before=protos.opset(work.before),
+        opset_after=protos.opset(work.after),
+        pads=of_plan.tally(work.sites, work.made, windows=False),
+        verification=tuple(verdict.steps),
+        windows=of_plan.tally(work.sites, work.made, windows=True),
+    )
+    if verdict.broken:
+        raise VerificationError(f"{findings[0].cause} {findings[0].remedy}", report)
+    return report
+
+
+def _not_seen(verdict: Verdict, targets: Sequence[Target], work: Work) -> Iterator[Finding]:
+    """The errors that `--strict` adds."""
+    for target in targets:
+        if work.sites and target not in verdict.ran_borders:
+            yield kinds.NOT_SEEN("", [target], why=f"not every border ran on {target}")
+        elif work.made is not None and target not in verdict.ran_model:
+            yield kinds.NOT_SEEN("", [target], why=f"the whole model was not verified on {target}")
+    for step in verdict.steps:
+        if step.subject in ("edit", "module") and step.status == "not compared":
+            yield kinds.NOT_SEEN(why=f"the {step.subject} was not compared: {step.detail}")
+    for finding in verdict.findings:
+        requested = [target for target in targets if str(target) in finding.targets]
+        if finding.code == "leaves-accelerator" and not finding.repaired and requested:
+            yield kinds.OFF_THE_ACCELERATOR(finding.node, requested)

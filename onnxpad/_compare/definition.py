@@ -1,0 +1,147 @@
+"""Runs a small model on onnx's reference implementation, with every border as we define it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from onnxpad._compare.compare import Outputs, Run
+from onnxpad._compare.inputs import Feeds, shapes_of
+from onnxpad._compare.outcome import Refused
+from onnxpad._meaning import compute, pad, window
+from onnxpad._meaning.op import CUSTOM_DOMAIN
+from onnxpad._meaning.pad import Array, Mode
+from onnxpad._report import brief
+
+
+def _attributes(node: onnx.NodeProto, bound: Mapping[str, Any]) -> dict[str, Any]:
+    """Only those that the node states. In a function, `bound` has what its caller gave."""
+    stated = {
+        a.name: bound.get(a.name) if a.ref_attr_name else onnx.helper.get_attribute_value(a)
+        for a in node.attribute
+    }
+    return {
+        k: v.decode() if isinstance(v, bytes) else v for k, v in stated.items() if v is not None
+    }
+
+
+class Pad(OpRun):
+    op_domain = ""
+
+    def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array]:
+        given = _attributes(self.onnx_node, bound)
+        amounts, fill, axes = (*operands, None, None, None)[:3]
+        if amounts is None:
+            amounts = given["pads"]
+            fill = np.array(given["value"], x.dtype) if "value" in given else None
+        axes = range(x.ndim) if axes is None else axes
+        if len({axis % x.ndim for axis in axes}) < len(axes):
+            raise ValueError("its axes repeat")
+        ends = np.reshape(amounts, (2, len(axes))).tolist()
+        mode = Mode(given.get("mode", "constant"))
+        fill = None if fill is None else np.asarray(fill).astype(x.dtype)
+        return (pad.apply(x, mode, zip(axes, *ends, strict=True), fill),)
+
+
+class _Window(OpRun):
+    op_domain = ""
+
+    def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array, ...]:
+        op, given = self.onnx_node.op_type, _attributes(self.onnx_node, bound)
+        w = operands[2 if op == "QLinearConv" else 0] if operands else None
+        found = window.read(op, given, x.dtype, x.shape, None if w is None else w.shape)
+        if w is None:
+            y = compute.pool(found, x)
+            return (y, compute.indices(found, x)) if len(self.onnx_node.output) > 1 else (y,)
+        if op in window.INTEGER_CONVS:
+            return (_integer_conv(found, x, *operands),)
+        convolve = compute.convolve if op == "Conv" else compute.convolve_transposed
+        y = convolve(found, x.astype(np.float64 if x.dtype == np.float64 else np.float32), w)
+        return ((y + _by_channel((*operands, None)[1], y)).astype(x.dtype),)
+
+
+def _by_channel(values: Array | None, like: Array, axis: int = 1) -> Array:
+    spread = np.zeros(()) if values is None else values
+    return np.reshape(spread, [-1] + [1] * (like.ndim - 1 - axis)).astype(like.dtype)
+
+
+def _integer_conv(found: window.Window, x: Array, *operands: Any) -> Array:
+    given: Any = (*operands, *[None] * 8)
+    w, x_zero, w_zero = given[:3] if found.op == "ConvInteger" else (given[2], given[1], given[4])
+    x, w = x.astype(np.float64), w.astype(np.float64)
+    y = compute.convolve(found, x - _by_channel(x_zero, x), w - _by_channel(w_zero, w, 0))
+    if found.op == "ConvInteger":
+        return y.astype(np.int32)
+    x_scale, _, _, w_scale, _, y_scale, y_zero, bias = given[:8]
+    y = np.rint((y + _by_channel(bias, y)) * _by_channel(x_scale * w_scale / y_scale, y)) + y_zero
+    limits = np.iinfo(y_zero.dtype)
+    return np.asarray(y.clip(limits.min, limits.max), y_zero.dtype)
+
+
+class Expand(OpRun):
+    """onnx's own multiplies by ones, which fails on strings and may change a NaN."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, shape: Array) -> tuple[Array]:
+        return (np.broadcast_to(x, np.broadcast_shapes(x.shape, shape.tolist())),)
+
+
+class Gather(OpRun):
+    """onnx's own loses the shape of an empty tensor."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, indices: Array, axis: int = 0) -> tuple[Array]:
+        return (np.asarray(x.take(indices, axis), x.dtype),)
+
+
+class Slice(OpRun):
+    """Backwards from before the beginning, ONNX takes one element, and onnx's own none."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array]:
+        given = _attributes(self.onnx_node, bound)
+        stated: list[Any] = [*(operands or map(given.get, ("starts", "ends", "axes"))), None, None]
+        starts, ends, axes, steps = stated[:4]
+        for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+            start, step = int(starts[i]), 1 if steps is None else int(steps[i])
+            start = max(start, -x.shape[axis]) if step < 0 else start
+            x = x.take(np.arange(x.shape[axis])[start : int(ends[i]) : step], axis)
+        return (x,)
+
+
+_OPS = [Pad, Expand, Gather, Slice, type("Pad", (Pad,), {"op_domain": CUSTOM_DOMAIN})]
+_OPS += (type(name, (_Window,), {}) for name in window.OPERATORS)
+
+
+class Evaluator:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._evaluator = ReferenceEvaluator(model, new_ops=_OPS)
+
+    def __call__(self, feeds: Mapping[str, Array]) -> Array:
+        """The model's first output."""
+        with np.errstate(all="ignore"):
+            return np.asarray(self._evaluator.run(None, dict(feeds))[0])  # type: ignore[index]
+
+
+def by_definition(model: onnx.ModelProto) -> Run:
+    """The model's first output by the definition, as something to compare."""
+    evaluator = functools.cache(lambda: Evaluator(model))
+
+    def run(feeds: Feeds) -> Outputs | Refused:
+        try:
+            return [evaluator()(feeds)]
+        except (
+            Exception
+        ) as error:  # inputs that the nodes do not take fail in any way that NumPy can
+            return Refused(shapes_of(feeds), brief(error))
+
+    return run

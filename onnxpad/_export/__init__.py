@@ -1,0 +1,1 @@
+"""The exporter's side of `export`: runs the module, thaws its padding and traces it."""

@@ -1,0 +1,201 @@
+"""Runs the module at the sizes that can show a frozen export, and keeps what it gave.
+
+These are a standard set (near, round, tiny, large and swapped), and then a size on the other side
+of each condition that the module's code has asked about.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxpad._export.axes import Axes, Lengths
+from onnxpad._export.subject import Subject
+from onnxpad._export.watch import Event, Key, Line, Watch
+from onnxpad._meaning.pad import Array
+from onnxpad._progress import Progress
+from onnxpad._report import brief
+
+_MOST_SOUGHT = 24
+_MOST_STEPS = 5  # of the search for one condition's other side
+_MOST_ELEMENTS = 1 << 26  # in any one tensor, unless the example comes near that
+_MOST_SECONDS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """It `is_degenerate` if it is so small that some tensor has become empty."""
+
+    lengths: Lengths
+    outputs: list[Array]
+    events: dict[Key, Event]
+    largest: int
+    seconds: float
+    is_degenerate: bool
+
+
+class Samples:
+    """`taken` begins with the example, unless the module refuses even that.
+
+    `out_of_reach` holds the conditions that seem to change only at a size too large to try.
+    """
+
+    def __init__(self, subject: Subject, axes: Axes, progress: Progress) -> None:
+        self._subject, self.axes, self._progress = subject, axes, progress
+        self.taken: list[Sample] = []
+        self.refused: dict[Lengths, str] = {}
+        self.out_of_reach: dict[Line, Lengths] = {}
+        self._events: dict[Key, list[Event]] = defaultdict(list)
+        self._groups, self._empties = axes.groups(), 0
+        self._try(axes.example)
+        if self.taken and axes.variables:
+            for lengths in sorted(self._standard(), key=axes.elements):
+                self._try(lengths)
+            self._seek()
+
+    def is_tiny(self, lengths: Lengths) -> bool:
+        return any(2 * n <= m for n, m in zip(lengths, self.axes.example, strict=True))
+
+    def most_uneven(self) -> Lengths:
+        """No smaller than the example, and with the fewest remainders that are zero."""
+
+        def evens(sample: Sample) -> int:
+            return sum(
+                key.kind == "remainder" and e.outcome is True for key, e in sample.events.items()
+            )
+
+        example = self.axes.example
+        larger = (s for s in self.taken if all(map(operator.ge, s.lengths, example)))
+        return min(larger, key=evens).lengths
+
+    def _standard(self) -> Iterator[Lengths]:
+        example, variables = self.axes.example, self.axes.variables
+
+        def within(lengths: Iterator[int]) -> Lengths:
+            pairs = zip(variables, lengths, strict=True)
+            return tuple(min(max(n, v.low, 1), v.high) for v, n in pairs)
+
+        for group in (*self._groups, *((i,) for i in range(len(example)))):
+            yield within(n + (i in group) for i, n in enumerate(example))
+        for group in self._groups:
+            yield within(2 * n + 3 if i in group else n for i, n in enumerate(example))
+            yield within(n // 2 | 1 if i in group else n for i, n in enumerate(example))
+        order = {i: rank for rank, group in enumerate(self._groups) for i in group}
+        for step in (2, 5, 11):
+            yield within(n + step * (order[i] + 1) for i, n in enumerate(example))
+        for multiple in (8, 64):
+            yield within(n + multiple - n % multiple if n > 4 else n for n in example)
+        for tiny in (1, 2, 3, 7):
+            yield within(min(n, tiny) for n in example)
+        yield within(4 * n + 1 if n > 4 else n for n in example)
+        if len(self._groups) > 1:
+            first, second = self._groups[-2:]
+            swap = dict.fromkeys(first, second[0]) | dict.fromkeys(second, first[0])
+            yield within(example[swap.get(i, i)] for i in range(len(example)))
+
+    def _seek(self) -> None:
+        most = len(self.taken) + len(self.refused) + _MOST_SOUGHT
+        for step in range(_MOST_STEPS):
+            for key in [key for key in self._events if key.kind in ("test", "remainder")]:
+                events = self._events[key]
+                has_changed = len({event.outcome for event in events}) > 1
+                # At the very threshold, `if n < 512` pads by nothing whichever way it goes.
+                is_passed = len({event.value > 0 for event in events if event.value}) > 1
+                if has_changed and (is_passed or step or key.kind == "remainder"):
+                    continue
+                if (lengths := self._aim(key, step)) is None or self._is_known(lengths):
+                    continue
+                if len(self.taken) + len(self.refused) < most and self._fits(lengths):
+                    self._try(lengths)
+                elif key.kind == "test" and not has_changed:
+                    self.out_of_reach.setdefault(key.line, lengths)
+
+    def _aim(self, key: Key, step: int) -> Lengths | None:
+        """Where the condition's value should reach its goal, if it grows evenly with an axis.
+
+        A test is aimed past its goal at every other step, and at it in between.
+        """
+        example = self.axes.example
+        for group in (*self._groups, tuple(range(len(example)))):
+
+            def at(length: int, group: Sequence[int] = group) -> Lengths:
+                return tuple(length if i in group else n for i, n in enumerate(example))
+
+            others = [i for i in range(len(example)) if i not in group]
+            points = sorted(
+                (sample.lengths[group[0]], sample.events[key].value, sample.events[key].goal)
+                for sample in self.taken
+                if key in sample.events and all(sample.lengths[i] == example[i] for i in others)
+            )
+            if not (slope := _slope(points)):
+                continue
+            n, value, goal = min(
+                points, key=lambda p: (abs(p[2] - p[1]), (p[1] - p[2]) * slope * p[0])
+            )
+            distance = (goal - value) / slope
+            if key.kind == "test" and not step % 2:
+                onwards = (goal - max((point[1] for point in points), key=abs)) / slope
+                distance += math.copysign(max(1 / abs(slope), 1) * (step + 1), onwards)
+            variable = self.axes.variables[group[0]]
+            length = min(max(n + round(distance), variable.low, 1), variable.high)
+            if abs(length - n) < abs(goal - value) / abs(slope) / 2:
+                continue  # it lies far outside the range
+            for refused in (each[group[0]] for each in self.refused if each == at(each[group[0]])):
+                if min(n, length) <= refused <= max(n, length):
+                    length = (n + refused) // 2
+            if self.axes.allows(at(length)):
+                return at(length)
+        return None
+
+    def _is_known(self, lengths: Lengths) -> bool:
+        return lengths in self.refused or any(s.lengths == lengths for s in self.taken)
+
+    def _fits(self, lengths: Lengths) -> bool:
+        """Attention grows with the square of a length, so the growth seen so far is carried on."""
+        if not self.taken:
+            return True
+        first = self.taken[0]
+        last = max(self.taken, key=lambda sample: self.axes.elements(sample.lengths))
+        small, large, asked = (
+            max(self.axes.elements(each), 1) for each in (first.lengths, last.lengths, lengths)
+        )
+        is_telling = large > 1.5 * small
+        power = math.log(last.largest / first.largest, large / small) if is_telling else 2
+        growth = (asked / large) ** min(max(power, 1), 3)
+        if not is_telling and growth < 8:
+            return True
+        is_small = last.largest * growth <= max(_MOST_ELEMENTS, 2 * first.largest)
+        quickest = min(sample.seconds for sample in self.taken)  # what no size accounts for
+        return is_small and (last.seconds - quickest) * growth <= _MOST_SECONDS
+
+    def _try(self, lengths: Lengths) -> None:
+        if self._is_known(lengths) or not self._fits(lengths):
+            return
+        self._progress(f"Running the module at size {len(self.taken) + len(self.refused) + 1}")
+        start, watch = time.process_time(), Watch()
+        try:
+            outputs = self._subject(self.axes.inputs(lengths), watch)
+        except Exception as error:  # the user's code may refuse a size in any way
+            self.refused[lengths] = brief(error)
+            return
+        seconds = time.process_time() - start
+        self._empties = self._empties if self.taken else watch.empties
+        is_degenerate = watch.empties > self._empties and self.is_tiny(lengths)
+        sample = Sample(lengths, outputs, watch.events, watch.largest, seconds, is_degenerate)
+        self.taken.append(sample)
+        for key, event in watch.events.items():
+            self._events[key].append(event)
+
+
+def _slope(points: Sequence[tuple[int, float, float]]) -> float:
+    """Of the values by length, without a level stretch at either end. 0 if they go both ways."""
+    values = [value for _, value, _ in points]
+    rise = values[-1] - values[0] if values else 0
+    if not 0 < abs(rise) < math.inf or values != sorted(values, reverse=rise < 0):
+        return 0
+    first, last = points[values.count(values[0]) - 1], points[values.index(values[-1])]
+    return rise / max(last[0] - first[0], 1)

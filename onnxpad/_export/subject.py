@@ -1,0 +1,108 @@
+"""The module being exported, with its example inputs as a flat list."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from onnxpad._meaning.pad import Array
+from onnxpad._report import OnnxPadError
+
+
+class Subject:
+    """`leaves` are in the order in which the exporter makes inputs of them."""
+
+    def __init__(self, module: Any, args: Any, options: dict[str, Any]) -> None:
+        self.module, self.given_args, self.options = module, args, options
+        self.is_program = isinstance(module, torch.export.ExportedProgram)
+        scripted = isinstance(module, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+        self.dynamo = self.is_program or bool(options.get("dynamo", not scripted))
+        if not self.is_program and not callable(module):
+            kind = type(module).__name__
+            raise OnnxPadError(f"module must be a torch module or an ExportedProgram, not {kind}.")
+        args = args if isinstance(args, tuple) else (args,)
+        kwargs = dict(options.get("kwargs") or {})
+        if self.is_program and not args and not kwargs:
+            args, kwargs = module.example_inputs or ((), {})
+        self.function: Any = module if scripted else getattr(module, "forward", module)
+        known = (
+            [] if self.is_program or scripted else [*inspect.signature(self.function).parameters]
+        )
+        if not self.dynamo:
+            if args and isinstance(args[-1], dict) and not kwargs:  # its way to pass keywords
+                args, kwargs = args[:-1], args[-1]
+            kwargs = {name: kwargs[name] for name in (*known, *kwargs) if name in kwargs}
+        self.leaves, self._structure = _pytree.tree_flatten((args, kwargs))
+        self.names = self._names(args, kwargs, known)
+        self._forward: Any = module.module() if self.is_program else module
+
+    def _names(
+        self, args: Sequence[Any], kwargs: dict[str, Any], known: list[str]
+    ) -> dict[int, str]:
+        """Of the tensors, by the index of their leaves: as given, or else their parameters'."""
+        keys = (*(known[i] if i < len(known) else f"input{i}" for i in range(len(args))), *kwargs)
+        pairs = zip(keys, (*args, *kwargs.values()), strict=True)
+        own = [key for key, value in pairs for _ in _pytree.tree_leaves(value)]
+        kinds = torch.Tensor if self.dynamo else (torch.Tensor, int, float)
+        inputs = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
+        given = dict(zip(inputs, self.options.get("input_names") or (), strict=False))
+        return {i: given.get(i, own[i]) for i in inputs if torch.is_tensor(self.leaves[i])}
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = _pytree.tree_unflatten(leaves, self._structure)
+        return args, kwargs
+
+    def __call__(
+        self, leaves: Sequence[Any], mode: contextlib.AbstractContextManager[Any] | None = None
+    ) -> list[Array]:
+        """The module's outputs. It is left as it was, and so are the inputs."""
+        args, kwargs = self.arguments([x.clone() if torch.is_tensor(x) else x for x in leaves])
+        with torch.no_grad(), self.unchanged() as modules:
+            for module in modules if not self.dynamo else ():  # as that exporter does
+                module.training = False
+            with mode or contextlib.nullcontext():
+                outputs = self._forward(*args, **kwargs)
+            return [as_array(y) for y in _pytree.tree_leaves(outputs) if y is not None]
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[list[torch.nn.Module]]:
+        """Some modules, such as Swin's layers, change their own settings on a small input."""
+        is_module = isinstance(self._forward, torch.nn.Module)
+        modules = list(self._forward.modules()) if is_module else []
+        states = [vars(module) for module in modules]
+        states += [v for state in states for v in state.values() if type(v) in (list, dict, set)]
+        copies, modes = [state.copy() for state in states], [module.training for module in modules]
+        buffers = [(x, x.clone()) for module in modules for x in module.buffers(recurse=False)]
+        try:
+            yield modules
+        finally:
+            for state, copy in zip(states, copies, strict=True):
+                state.clear()
+                (state.extend if isinstance(state, list) else state.update)(copy)
+            for module, mode in zip(modules, modes, strict=True):
+                module.training = mode  # a scripted module keeps it elsewhere
+            for buffer, values in buffers:
+                if buffer.shape == values.shape and not torch.equal(buffer, values):
+                    buffer.detach().copy_(values)
+
+
+def as_array(value: Any) -> Array:
+    """A copy of a tensor or a number, as ONNX holds it."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True))
+
+
+def like(example: Any, values: Array) -> Any:
+    """The inverse of `as_array`, for a value of the same kind as `example`."""
+    if not isinstance(example, torch.Tensor):
+        return example
+    x = torch.from_numpy(np.array(values))
+    return (torch.view_as_complex(x) if example.is_complex() else x).to(example)

@@ -1,0 +1,81 @@
+"""Calls torch's exporter, and makes its failures short."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnxpad._export.subject import Subject
+from onnxpad._report import MissingExtra, OnnxPadError, brief
+
+# What each exporter writes without converting. Below 11, Pad cannot take computed amounts.
+_DYNAMO_OPSETS = (18, 23)
+_TORCHSCRIPT_OPSETS = (11, 20)
+
+
+class ExportError(OnnxPadError):
+    """Each is also of the class that torch raised, for programs that catch that."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnnxPadError, self.args
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def trace(subject: Subject, leaves: Sequence[Any], path: Path, opset: int) -> None:
+    if subject.dynamo and importlib.util.find_spec("onnxscript") is None:
+        raise MissingExtra("This needs onnxscript. Install onnxpad with its `torch` extra.")
+    lowest, highest = _DYNAMO_OPSETS if subject.dynamo else _TORCHSCRIPT_OPSETS
+    settings = {**subject.options, "dynamo": subject.dynamo}
+    settings["opset_version"] = min(max(opset, lowest), highest)
+    args = subject.given_args
+    if any(new is not old for new, old in zip(leaves, subject.leaves, strict=True)):
+        args, settings["kwargs"] = subject.arguments(leaves)
+    try:
+        # The two ways in which torch dumps the graph on a failure.
+        with contextlib.redirect_stderr(io.StringIO()) as said, _without_log(settings):
+            torch.onnx.export(subject.module, args, os.fspath(path), **settings)
+    except Exception as error:  # the user's code runs, and may raise anything
+        raise _short(error) from None
+    print(said.getvalue(), end="", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _without_log(settings: dict[str, Any]) -> Iterator[None]:
+    log = torch._C._jit_onnx_log
+    torch._C._jit_onnx_log = log if settings.get("verbose") else lambda *_: None
+    try:
+        yield
+    finally:
+        torch._C._jit_onnx_log = log
+
+
+def _short(error: BaseException) -> ExportError:
+    cause = error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    words = brief(str(cause).partition("[Caused by the value")[0].strip().partition("\n\n")[0], 600)
+    kind: Any = type("ExportError", (ExportError, type(error)), {})
+    made: ExportError = kind.__new__(kind)
+    made.args = (f"torch cannot export the module{_place(cause)}. {type(cause).__name__}: {words}",)
+    return made
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's code that the error passed through."""
+    found, trace = "", error.__traceback__
+    while trace is not None:
+        package = str(trace.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "onnxpad", "onnxscript", "onnx_ir", "sympy", "contextlib"):
+            found = f", at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    return found

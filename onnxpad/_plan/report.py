@@ -1,0 +1,153 @@
+"""Derives the report of a `fix` from its plan."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxpad import _findings as kinds
+from onnxpad._edit.names import origin
+from onnxpad._edit.patch import Action
+from onnxpad._meaning.op import Op
+from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import OPERATORS
+from onnxpad._passes import fuse
+from onnxpad._passes.context import Goal
+from onnxpad._passes.rewrite import takes_empty
+from onnxpad._plan import caution, lengths
+from onnxpad._plan.findings import faults, left_alone, on_lengths, other_targets
+from onnxpad._plan.planner import Choice
+from onnxpad._plan.rounds import WRAP_OPSET, Plan, would_wrap
+from onnxpad._read.site import PadSite, Site
+from onnxpad._report import Finding
+from onnxpad._targets import Objection, Target, objections_to
+from onnxpad._targets.conditions import OVERSIZE_REFLECT, min_safe_length
+from onnxpad._targets.limit import Applies
+
+_GAINS = {
+    "recognised": "one Pad",
+    "fused": "folded into the operator after it",
+    "removed": "removed",
+}
+
+
+def findings(plan: Plan, goal: Goal) -> list[Finding]:
+    told: list[Finding] = []
+    ops: dict[ir.Node, list[Op]] = defaultdict(list)
+    for choice in plan.last:
+        ops[choice.origin] += choice.site.ops
+        told += left_alone(choice.site, goal.targets)
+        told += (fault.remaining() for fault in faults(choice.site, choice.objections))
+    told += _harm_elsewhere(plan, goal)
+    told += on_lengths(plan.survey, goal)
+    told += (
+        note for choice in plan.made for note in _on_a_rewrite(choice, ops[choice.origin], goal)
+    )
+    told += (note for choice in plan.last for note in _on_what_stays(choice, plan, goal))
+    return list(dict.fromkeys([*told, *plan.notes, *_repaired(plan, goal)]))
+
+
+def elsewhere(plan: Plan, goal: Goal) -> list[Finding]:
+    """What the table holds against the result on the targets that were not asked for."""
+    others = other_targets(goal.targets)
+    sites = (choice.site for choice in plan.last)
+    return [f.remaining() for site in sites for f in faults(site, objections_to(site.ops, others))]
+
+
+def tally(sites: Sequence[Site], made: Sequence[Choice] | None, *, windows: bool) -> dict[str, int]:
+    """How many pads, or windows, were found and, if there was a fix, what came of them."""
+    actions: dict[ir.Node, Action] = {
+        site.last: "left" if site.obstacle else "kept"
+        for site in sites
+        if (site.last.op_type in OPERATORS) is windows and (site.obstacle or type(site) is not Site)
+    }
+    for choice in made or ():
+        if (choice.site.last.op_type in OPERATORS) is windows and choice.origin in actions:
+            actions[choice.origin] = choice.patch.action
+        absorbed = (origin(node) for node in choice.patch.absorbs)
+        actions |= {node: "merged" for node in absorbed if node in actions and not windows}
+    counts = {} if made is None else dict(sorted(Counter(actions.values()).items()))
+    return {"found": len(actions), **counts}  # type: ignore[dict-item]
+
+
+def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
+    """The objections to the sites as they were, and the failed trials, that no longer stand."""
+    how: dict[ir.Node, str] = {}
+    for choice in plan.made:
+        how |= {origin(node): "Merged into the Pad after it." for node in choice.patch.absorbs}
+        is_first = choice.origin not in how or choice.origin.op_type not in OPERATORS
+        how[choice.origin] = choice.patch.why if is_first else how[choice.origin]
+    still = {(c.origin, objection.limit.cause) for c in plan.last for objection in c.objections}
+    raised: list[tuple[Site, Sequence[Objection]]] = [
+        *((site, objections_to(site.ops, goal.targets)) for site in plan.first),
+        *((choice.site, choice.failed_trials) for choice in (*plan.made, *plan.last)),
+    ]
+    for site, objections in raised:
+        for fault in faults(site, objections):
+            if (origin(site.last), fault.cause) not in still:
+                yield fault.repaired(how.get(origin(site.last), "The result avoids it."))
+
+
+def _harm_elsewhere(plan: Plan, goal: Goal) -> Iterator[Finding]:
+    """Warn of each runtime that was not asked for, where the original was right and this is not."""
+
+    def errors(site: Site, target: Target) -> list[Objection]:
+        return [objection for objection in objections_to(site.ops, [target]) if objection.is_error]
+
+    harmed: dict[Site, list[Objection]] = defaultdict(list)
+    for target in other_targets(goal.targets) if plan.made else ():
+        now = {choice.site: errors(choice.site, target) for choice in plan.last}
+        is_real = target.runtime.evidence != "definition"
+        if is_real and any(now.values()) and not any(errors(s, target) for s in plan.first):
+            for site, objections in now.items():
+                harmed[site] += objections
+    for site, objections in harmed.items():
+        for fault in faults(site, objections):
+            kind = replace(kinds.BREAKS_OTHER_TARGET, evidence=fault.evidence)
+            yield kind(site.label, fault.targets, cause=fault.cause)
+
+
+def _on_a_rewrite(choice: Choice, ops: Sequence[Op], goal: Goal) -> Iterator[Finding]:
+    """Say at which lengths the patch differs from the site. `ops` stand for it in the end."""
+    site, label = choice.site, choice.site.label
+    if length := choice.patch.min_length:
+        yield kinds.WRONG_WHEN_SHORT(label, goal.targets, minimum=lengths.for_axis(site, length))
+    elif length := caution.assumed_length(site):
+        yield kinds.ASSUMED_LENGTH(label, goal.targets, minimum=lengths.for_axis(site, length))
+    elif isinstance(site, PadSite) and site.is_one_pad:
+        if (
+            _may_raise(site.ops)
+            and not _may_raise(ops)
+            and (length := min_safe_length(site.ops[0]))
+        ):
+            minimum = lengths.for_axis(site, length)
+            yield kinds.ANSWERS_WHERE_IT_RAISED(
+                label, goal.targets, minimum=minimum, nodes=len(ops)
+            )
+
+
+def _may_raise(ops: Sequence[Op]) -> bool:
+    return any(OVERSIZE_REFLECT(op) is Applies.MAYBE for op in ops)
+
+
+def _on_what_stays(choice: Choice, plan: Plan, goal: Goal) -> Iterator[Finding]:
+    site = choice.site
+    if not isinstance(site, PadSite) or origin(site.last).op_type in OPERATORS:
+        return
+    is_sliced_wrap = site.pad.mode is Mode.WRAP and not site.is_one_pad
+    if patch := choice.forgone:
+        names = ", ".join(target.name for target in caution.harmed(site, patch))
+        why = f"that would be worse on {names}" if names else "that would differ on a short axis"
+        gain = _GAINS.get(patch.action, "a simpler Pad")
+        yield kinds.NAME_A_TARGET(site.label, gain=gain, why=why)
+    elif goal.is_cautious and is_sliced_wrap and would_wrap(site, goal, WRAP_OPSET):
+        why = "several other runtimes get a wrap Pad wrong"
+        yield kinds.NAME_A_TARGET(site.label, gain=f"one Pad at opset {WRAP_OPSET}", why=why)
+    elif refusal := fuse.refusal(site, plan.survey.facts):
+        yield kinds.NOT_FUSED(site.label, op=refusal.op, why=refusal.why)
+    if is_sliced_wrap and takes_empty(site):
+        if would_wrap(replace(site, sizes=None), goal, WRAP_OPSET):
+            yield kinds.KEPT_FOR_EMPTY_INPUT(site.label)

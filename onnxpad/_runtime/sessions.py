@@ -1,0 +1,41 @@
+"""Opens a model for `onnxpad.session`: with the custom op, and its pads in the blocked layout."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+from typing import Any
+
+from onnxpad import _targets
+from onnxpad._files.load import ModelLike, load
+from onnxpad._runtime import providers
+from onnxpad._runtime.blocked import open_blocked
+from onnxpad._runtime.library import library_for
+
+_REGISTERED = "onnxpad.library"
+
+
+def open_model(model: ModelLike, name: str, options: Any) -> tuple[Any, tuple[str, ...]]:
+    """The session, and why any pad is not in the blocked layout."""
+    source = load(model)
+    if library := library_for(source.skeleton):
+        _register(library, options)
+        if name == "ort-cuda" and not hasattr(ctypes.CDLL(library), "OnnxpadCudaPad"):
+            warnings.warn("The library has no CUDA kernel: its pads run on the CPU.", stacklevel=3)
+    made, reasons = open_blocked(source, options) if name == _targets.DEFAULT else (None, [])
+    if made is None:
+        content = os.fspath(source.path) if source.path else source.weights.embed(source.skeleton)
+        made = providers.open_session(content, name, options)
+    if name == "ort-webgpu" and providers.uses_software_adapter():
+        warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=3)
+    return made, tuple(reasons)
+
+
+def _register(library: str, options: Any) -> None:
+    """Options may serve several sessions, but take a library only once."""
+    try:
+        options.get_session_config_entry(_REGISTERED)
+    except RuntimeError:
+        options.register_custom_ops_library(library)
+        options.add_session_config_entry(_REGISTERED, library)

@@ -1,1 +1,0 @@
-"""Runs sites and whole models, and compares them with the definition."""

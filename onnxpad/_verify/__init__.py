@@ -1,0 +1,1 @@
+"""Decides what is held against what: borders, whole models, edits and the table's rows."""

@@ -1,0 +1,203 @@
+"""Runs the whole model: before and after on onnxruntime, and then the result on each target."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from onnxpad import _findings as kinds
+from onnxpad._analysis import sizes
+from onnxpad._compare import tolerance
+from onnxpad._compare.compare import Truth, compare
+from onnxpad._compare.inputs import MOST_ASKED_FOR, CannotGenerate, Feeds, Inputs
+from onnxpad._compare.machines import InstalledRuntime, Machines
+from onnxpad._compare.outcome import Crashed, Differs, Failure, NotRun, Outcome, Refused, Same
+from onnxpad._files import protos
+from onnxpad._files.convert import all_nodes
+from onnxpad._files.load import Source
+from onnxpad._meaning.window import OPERATORS
+from onnxpad._plan.rounds import Plan
+from onnxpad._read.axes import RESIZES
+from onnxpad._read.site import Site
+from onnxpad._read.survey import Survey
+from onnxpad._report import Finding, OnnxPadError
+from onnxpad._verify.reference import MOST_WEIGHT_BYTES, Reference
+
+_ENOUGH_SIZES = 2
+_ENOUGH_SECONDS = 30  # a model this slow is compared at one size
+
+
+class WholeModel:
+    """The original, as the truth for each of its rewrites.
+
+    Args:
+        sites: Those of the original.
+        survey: Of the original, or of any rewrite of it.
+        findings: Those that state a minimum length are kept to.
+    """
+
+    def __init__(
+        self,
+        machines: Machines,
+        original: Source,
+        sites: Sequence[Site],
+        survey: Survey,
+        inputs: Inputs,
+        findings: Sequence[Finding],
+    ) -> None:
+        self.original, self.reference = original, Reference(machines, survey.facts)
+        self._machines, self._sites, self._inputs = machines, sites, inputs
+        self._is_static = survey.facts.is_static
+        shapes = (
+            survey.facts[v].shape or () for n in all_nodes(survey.facts.model) for v in n.outputs
+        )
+        self._is_huge = any(math.prod(n or 1 for n in shape) > MOST_ASKED_FOR for shape in shapes)
+        resizes = (node for node in all_nodes(survey.facts.model) if node.op_type in RESIZES)
+        self.ambiguous_resize = next(
+            (n for n in resizes if sizes.is_ambiguous(survey.facts.as_rule_input(n))), None
+        )
+        limited = [finding for finding in findings if finding.least_length]
+        self._min_length = max((finding.least_length or 1 for finding in limited), default=1)
+        # An axis deep inside the model may be too short, however long the inputs are.
+        self._may_be_short = not all(f.dims or f.least_length == 1 for f in limited)
+        self._accepted: list[Feeds] = []
+        self._pending, self._no_truth = self._accept(), "the original takes no input that was tried"
+        self._samples: list[Feeds] | None = None
+        self._outcomes: dict[tuple[object, int], tuple[Source, Outcome]] = {}
+
+    def before_and_after(self, plan: Plan, result: Source) -> Outcome:
+        """Compare on the reference. The sizes at which they agree are then used on the targets."""
+        if (None, id(result.skeleton)) not in self._outcomes:
+            try:
+                outcome = self._before_and_after(plan, result)
+            except OnnxPadError as reason:
+                outcome = NotRun(str(reason).rstrip("."))
+            self._outcomes[None, id(result.skeleton)] = result, outcome
+        return self._outcomes[None, id(result.skeleton)][1]
+
+    def on(self, runtime: InstalledRuntime, model: Source) -> Outcome:
+        """Run it as users do, with the target's optimiser on."""
+        if (runtime, id(model.skeleton)) not in self._outcomes:
+            try:
+                outcome = self._on(runtime, model)
+            except OnnxPadError as reason:
+                outcome = NotRun(str(reason).rstrip("."))
+            self._outcomes[runtime, id(model.skeleton)] = model, outcome
+        return self._outcomes[runtime, id(model.skeleton)][1]
+
+    def remarks(self) -> str:
+        """How the truth differs from the original as it stands."""
+        departs = bool(self._accepted and self.reference.departures(self._sites))
+        remarks = [", its randomness fixed"] * self.reference.is_random
+        truths = [self._truth(feeds) for feeds in self._accepted]
+        if all(
+            tolerance.is_all_but_zero(y) for ys in truths if isinstance(ys, Sequence) for y in ys
+        ):
+            remarks.append(", on which its outputs are all but zero (--input gives a real one)")
+        return "".join(
+            remarks + [", by the definition where onnxruntime departs from it"] * departs
+        )
+
+    def departures(self) -> Iterator[Finding]:
+        """Say so if the outputs are not those that onnxruntime gave, since it was wrong."""
+        reference = self.reference
+        wrong = [(site, o) for site in self._sites for o in reference.departures([site])]
+        if wrong and self._samples:
+            raw = reference.open_as_it_is(self.original)
+            if isinstance(compare(raw, self._truth, self._samples, reference.tolerance()), Differs):
+                version, (site, objection) = reference.runtime.machine.version, wrong[0]
+                yield kinds.RESULT_CHANGES(site.label, version=version, cause=objection.limit.cause)
+
+    @functools.cached_property
+    def _truth(self) -> Truth:
+        run = self.reference.open(self.original, self._sites)
+        return Truth(run, run.names)
+
+    def _require_loadable(self) -> None:
+        if self.original.weights.total_bytes > MOST_WEIGHT_BYTES and not self._inputs.given:
+            raise OnnxPadError("its weights, over 2 GB, are loaded only if --input or --shape asks")
+
+    def _accept(self) -> Iterator[Feeds]:
+        """For each size, the first inputs that the original takes."""
+        refusals: list[Refused | Crashed] = []
+        try:
+            for group in self._inputs.attempts(self._min_length):
+                for feeds in group:
+                    if isinstance(outputs := self._truth(feeds), Sequence):
+                        yield feeds
+                        break
+                    refusals.append(outputs)
+                    self._no_truth = f"the original does not run: {refusals[0].message}"
+                    if isinstance(outputs, Crashed) or outputs.at_load:
+                        return
+                    self._no_truth += ". Give it inputs with --input or --shape"
+        except OnnxPadError as reason:
+            self._no_truth = str(reason).rstrip(".")
+
+    def _sizes(self) -> Iterator[Feeds]:
+        yield from list(self._accepted)
+        for feeds in self._pending:
+            self._accepted.append(feeds)
+            yield feeds
+
+    def _before_and_after(self, plan: Plan, result: Source) -> Outcome:
+        self._require_loadable()
+        final = [choice.site for choice in plan.last]
+        is_changed = result.skeleton is not self.original.skeleton
+        after = functools.cache(lambda: self.reference.open(result, final))
+        is_exact = result.skeleton is plan.skeleton and self._only_moves_data(plan, final)
+        allowed = tolerance.EXACT if is_exact else self.reference.tolerance()
+        return self._choose_samples(
+            lambda feeds: compare(
+                after() if is_changed else self._truth, self._truth, [feeds], allowed
+            )
+        )
+
+    def _only_moves_data(self, plan: Plan, final: Sequence[Site]) -> bool:
+        """Whether the result does the very same arithmetic as the original."""
+        if any(op.type in OPERATORS for choice in plan.made for op in choice.patch.ops):
+            return False
+        is_converted = protos.opset(self.original.skeleton) != protos.opset(plan.skeleton)
+        departs = self.reference.departures([*self._sites, *final])
+        return not (is_converted or departs or self.reference.rounds_by_layout)
+
+    def _choose_samples(self, run: Callable[[Feeds], Outcome]) -> Outcome:
+        samples, passed, outcome = list[Feeds](), list[Same](), None
+        deadline = time.monotonic() + _ENOUGH_SECONDS
+        for feeds in self._sizes():
+            outcome = run(feeds)
+            if isinstance(outcome, Failure) and self._may_be_short and not samples:
+                continue
+            if not isinstance(outcome, Same):
+                return outcome
+            samples.append(feeds)
+            passed.append(outcome)
+            if len(samples) == _ENOUGH_SIZES or time.monotonic() > deadline:
+                break
+        self._samples = self._samples or samples
+        if not passed:
+            return outcome or NotRun(self._no_truth)
+        return Same(tuple(run for each in passed for run in each.runs), passed[0].is_exact)
+
+    def _on(self, runtime: InstalledRuntime, model: Source) -> Outcome:
+        self._require_loadable()
+        if runtime.target.runtime.static and not self._is_static:
+            return NotRun("its sizes are not fixed")
+        runnable = self._machines.open(self.reference.seed(model), runtime)
+        if samples := self._samples or list(itertools.islice(self._sizes(), _ENOUGH_SIZES)):
+            allowed = self.reference.tolerance(runtime.precision)
+            return compare(runnable, self._truth, samples, allowed)
+        # With no truth, a failure still counts, unless the inputs that we made up may be to blame.
+        try:
+            feeds = next(self._inputs.attempts(self._min_length))[0]
+        except CannotGenerate:
+            answer = runnable.answer(None)
+            return Refused((), answer.failure, True) if answer.failure else NotRun(self._no_truth)
+        if isinstance(got := runnable(feeds), Sequence):
+            return NotRun(f"it runs, but {self._no_truth}")
+        is_certain = self._inputs.are_the_users or (isinstance(got, Refused) and got.at_load)
+        # Nor is a model at fault for needing more memory than this machine has.
+        return got if is_certain and not self._is_huge else NotRun(self._no_truth)

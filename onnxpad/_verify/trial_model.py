@@ -1,0 +1,105 @@
+"""Makes a whole small model of an excerpt, with its inputs and the definition's outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxpad._analysis.values import Facts
+from onnxpad._compare import tolerance
+from onnxpad._compare.compare import Truth
+from onnxpad._compare.definition import by_definition
+from onnxpad._compare.inputs import Feeds, for_a_trial
+from onnxpad._meaning.op import CUSTOM_VERSION
+from onnxpad._verify.extract import CannotExtract, Excerpt, PlaceholderWeight
+from onnxpad._verify.sizes import Feed, Sample, Sampler, weight_values
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An excerpt, and what it is fed in each run. Trials that are equal are run only once."""
+
+    graph: bytes
+    opset: int
+    ir_version: int
+    producer: str  # OpenCV 4 computes by it
+    inputs: tuple[tuple[str, np.dtype[Any], tuple[int | None, ...]], ...]
+    weights: tuple[PlaceholderWeight, ...]
+    feeds: tuple[tuple[Feed, ...], ...]
+    computes: bool
+
+
+def make_trial(
+    excerpt: Excerpt, sampler: Sampler, samples: Sequence[Sample], facts: Facts
+) -> Trial:
+    if not samples:
+        raise CannotExtract("every size tried is too short for it")
+    feeds, inputs = tuple(sampler.feeds(excerpt, sample) for sample in samples), []
+    for x, (shape, _) in zip(excerpt.inputs, feeds[0], strict=True):
+        pairs = zip(x.dims, shape, strict=True)
+        declared = tuple(n if isinstance(dim, int) or facts.is_static else None for dim, n in pairs)
+        inputs.append((x.name, x.dtype, declared))
+    header = facts.opset, max(facts.model.ir_version, 4), facts.model.producer_name or ""
+    return Trial(excerpt.graph, *header, tuple(inputs), excerpt.weights, feeds, excerpt.computes)
+
+
+class TrialModel:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._model = trial, _build(trial)
+        self.truth = Truth(by_definition(self._model), ["y"])
+        self.feeds = [_values(trial, feeds) for feeds in trial.feeds]
+
+    @functools.cached_property
+    def _wanted(self) -> Any:
+        """The definition's first output. Raises CannotExtract if it takes none of the inputs."""
+        for outputs in map(self.truth, self.feeds):
+            if isinstance(outputs, Sequence):
+                return outputs[0]
+        raise CannotExtract("no input that it takes was found")
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """With the type and the shape of its output declared, as runtimes need."""
+        y, trial = self._wanted, self._trial
+        is_static = len(trial.feeds) == 1 and all(None not in shape for *_, shape in trial.inputs)
+        dtype = np.dtype(object) if y.dtype.kind == "U" else y.dtype
+        declared = onnx.helper.make_tensor_type_proto(
+            onnx.helper.np_dtype_to_tensor_dtype(dtype), y.shape if is_static else [None] * y.ndim
+        )
+        self._model.graph.output[0].type.CopyFrom(declared)
+        return self._model
+
+    def tolerance(self, precision: float = tolerance.SINGLE) -> tolerance.Tolerance:
+        return tolerance.for_a_border(self._wanted.dtype, precision, computes=self._trial.computes)
+
+
+def _build(trial: Trial) -> onnx.ModelProto:
+    graph = onnx.GraphProto.FromString(trial.graph)
+    for name, dtype, shape in trial.inputs:
+        dims = [f"{name}_{axis}" if size is None else size for axis, size in enumerate(shape)]
+        element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name, element, dims))
+    for weight in trial.weights:
+        graph.initializer.append(onnx.numpy_helper.from_array(weight_values(weight), weight.name))
+    graph.output.add(name="y")
+    domains = {"": trial.opset} | {n.domain: CUSTOM_VERSION for n in graph.node if n.domain}
+    return onnx.ModelProto(
+        graph=graph,
+        opset_import=[onnx.helper.make_opsetid(*entry) for entry in domains.items()],
+        ir_version=trial.ir_version,
+        producer_name=trial.producer,
+    )
+
+
+def _values(trial: Trial, feeds: Sequence[Feed]) -> Feeds:
+    return {
+        name: for_a_trial(shape, dtype)
+        if content is None
+        else np.array(content, dtype).reshape(shape)
+        for (name, dtype, _), (shape, content) in zip(trial.inputs, feeds, strict=True)
+    }

@@ -1,0 +1,272 @@
+"""Trials: runs each site on each target as it will be written, against the definition."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from onnxpad._analysis.values import Facts
+from onnxpad._compare import tolerance
+from onnxpad._compare.compare import Truth, compare
+from onnxpad._compare.inputs import Inputs
+from onnxpad._compare.machines import InstalledRuntime, Machines
+from onnxpad._compare.outcome import Crashed, Differs, LeftDevice, NotRun, Outcome, Refused, Same
+from onnxpad._compare.runnable import Runnable
+from onnxpad._edit.patch import Fragment, Patch
+from onnxpad._forms.small_graph import Builder
+from onnxpad._forms.windows import AS_STATED
+from onnxpad._meaning.window import Undefined
+from onnxpad._passes.windows import write_window
+from onnxpad._progress import Progress
+from onnxpad._read.site import Site, WindowSite
+from onnxpad._report import OnnxPadError
+from onnxpad._targets import Objection, Target, objections_to
+from onnxpad._targets.limit import Effect, from_a_trial
+from onnxpad._verify import extract, sizes, wording
+from onnxpad._verify.extract import CannotExtract, Excerpt, Region
+from onnxpad._verify.sizes import Sample, Sampler
+from onnxpad._verify.trial_model import Trial, TrialModel, make_trial
+
+_HELD = 4  # small models, with their weights and expected outputs
+EFFECTS = {
+    Differs: Effect.WRONG_VALUES,
+    Crashed: Effect.CRASH,
+    Refused: Effect.REFUSED,
+    LeftDevice: Effect.LEAVES_ACCELERATOR,
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a patch fared on one target. It `is_shrunk` if it ran smaller than in the model."""
+
+    outcome: Outcome
+    objection: Objection | None = None
+    is_shrunk: bool = False
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """The samples of one excerpt, and what went wrong at those that failed."""
+
+    samples: Sequence[Sample] = ()
+    faults: Sequence[tuple[Sample, Outcome]] = ()
+    is_shrunk: bool = False
+
+
+class Trials:
+    """`results` and `proofs` keep how each patch fared on each target, and by the definition.
+
+    With no `machines`, patches are only held against the definition.
+    """
+
+    def __init__(self, machines: Machines | None, progress: Progress = lambda _: None) -> None:
+        self.results: dict[Patch, dict[Target, Result]] = {}
+        self.proofs: dict[Patch, Outcome] = {}
+        self._machines, self._progress = machines, progress
+        self._model = functools.lru_cache(_HELD)(TrialModel)
+        self._run_once = functools.cache(self._run)
+        self._prove_once = functools.cache(self._prove)
+        self._hopeless: dict[tuple[InstalledRuntime, Site], Result] = {}
+        self._begun: set[Site] = set()
+        self._expected = 0
+
+    def expect(self, sites: int) -> None:
+        self._begun, self._expected = set(), sites
+
+    def run(self, site: Site, patch: Patch, facts: Facts) -> Sequence[Objection]:
+        self._begun.add(site)
+        self.results[patch] = results = {}
+        for runtime in self._machines.installed() if self._machines else ():
+            count = f"{len(self._begun)} of {self._expected}"
+            self._progress(f"Trying border {count} on {runtime.target.name}")
+            try:
+                result = self._hopeless.get((runtime, site)) or self._on(
+                    runtime, site, patch, facts
+                )
+            except (CannotExtract, OnnxPadError) as reason:
+                result = Result(NotRun(str(reason).rstrip(".")))
+            results[runtime.target] = result
+        return [result.objection for result in results.values() if result.objection]
+
+    def prove(self, site: Site, patch: Patch, facts: Facts) -> None:
+        outcome: Outcome = Same()
+        try:
+            for region in extract.alone(site, patch):
+                old, sampler, samples = _sample(region, site, patch, facts)
+                new = extract.extract(region, site, sampler.dims, patch, facts)
+                outcome = self._prove_once(
+                    *(make_trial(e, sampler, samples, facts) for e in (old, new))
+                )
+                if not isinstance(outcome, Same):
+                    if sampler.is_shrunk:  # a form may hold the site's own sizes
+                        raise CannotExtract("it is too large to run apart")
+                    break
+        except CannotExtract as reason:
+            outcome = NotRun(str(reason))
+        self.proofs[patch] = outcome
+
+    def agree(self, before: onnx.ModelProto, after: onnx.ModelProto) -> bool:
+        """Compare them on onnxruntime, at each of three sizes that the first takes."""
+        reference = self._machines and self._machines.reference()
+        if not isinstance(reference, InstalledRuntime):
+            return False
+        old, new = (Runnable(model, reference.machine, optimise=False) for model in (before, after))
+        try:
+            feeds = [Inputs(before).at(length) for length in (5, 12, 37)]
+        except OnnxPadError:
+            return False
+        rounding = tolerance.for_operator(tolerance.SINGLE)
+        return isinstance(compare(new, Truth(old), feeds, rounding), Same)
+
+    def _on(self, runtime: InstalledRuntime, site: Site, patch: Patch, facts: Facts) -> Result:
+        if patch.replacements and not patch.ops:
+            return Result(Same())  # no node is left to run
+        known = objections_to(patch.ops, [runtime.release])
+        if errors := [objection for objection in known if objection.is_error]:
+            return Result(NotRun(f"it is known to fail: {errors[0].limit.cause}".rstrip(".")))
+        may_refuse = any(objection.only_refuses_some for objection in known)
+        attempt = functools.partial(self._attempt, runtime, site, facts, skip_short=may_refuse)
+
+        def faults_of(
+            regions: Sequence[Region], control: Patch
+        ) -> Sequence[tuple[Sample, Outcome]]:
+            try:
+                return attempt(regions, control).faults
+            except CannotExtract:
+                return ()
+
+        regions, alone = extract.with_neighbours(site, patch), extract.alone(site, patch)
+        try:
+            runs = attempt(regions, patch)
+        except CannotExtract:
+            regions, runs = alone, attempt(alone, patch)
+        if runs.faults and regions != alone:
+            others = [replace(each, inside=each.inside - alone[0].inside) for each in regions]
+            behind = [each for each in others if each.end.producer() in each.inside]
+            if faults_of(behind, replace(patch, replacements={})):
+                runs = attempt(alone, patch)  # it is the neighbours that are at fault
+        if not runs.faults:
+            return Result(Same(), is_shrunk=runs.is_shrunk)
+        control = _without_padding(site, facts)
+        if control and (own := faults_of(extract.alone(site, control), control)):
+            self._hopeless[runtime, site] = _not_about_padding(runtime, site, own[0][1])
+            return self._hopeless[runtime, site]
+        return _object(runtime, site, patch, runs, known)
+
+    def _attempt(
+        self,
+        runtime: InstalledRuntime,
+        site: Site,
+        facts: Facts,
+        regions: Sequence[Region],
+        patch: Patch,
+        *,
+        skip_short: bool,
+    ) -> _Runs:
+        """Run each region in turn, up to the first that fails."""
+        runs = _Runs()
+        for region in regions:
+            _, sampler, samples = _sample(region, site, patch, facts)
+            samples = [sample for sample in samples if not (sample.short and skip_short)]
+            excerpt = extract.extract(region, site, sampler.dims, patch, facts)
+            outcomes = self._run_once(runtime, make_trial(excerpt, sampler, samples, facts))
+            faults = [
+                pair for pair in zip(samples, outcomes, strict=False) if type(pair[1]) in EFFECTS
+            ]
+            if not faults and not any(isinstance(outcome, Same) for outcome in outcomes):
+                raise CannotExtract(wording.describe(outcomes[0]))
+            runs = _Runs(samples, faults, runs.is_shrunk or sampler.is_shrunk)
+            if faults:
+                break
+        return runs
+
+    def _run(self, runtime: InstalledRuntime, trial: Trial) -> list[Outcome]:
+        small, outcomes = self._model(trial), []
+        watched = re.compile("") if runtime.target.name == "ort-qnn" else None
+        runnable = Runnable(small.model, runtime.machine, watched=watched)
+        for feeds in small.feeds:
+            outcomes.append(
+                compare(runnable, small.truth, [feeds], small.tolerance(runtime.precision))
+            )
+            if type(outcomes[0]) in EFFECTS:
+                break  # it fails at an ordinary size, and the others would tell no more
+        return outcomes
+
+    def _prove(self, old: Trial, new: Trial) -> Outcome:
+        before, after = self._model(old), self._model(new)
+        # The two may read different inputs, so each is fed its own.
+        theirs = {id(own): other for own, other in zip(before.feeds, after.feeds, strict=True)}
+        return compare(
+            lambda feeds: after.truth(theirs[id(feeds)]),
+            before.truth,
+            before.feeds,
+            before.tolerance(),
+        )
+
+
+def _sample(
+    region: Region, site: Site, patch: Patch, facts: Facts
+) -> tuple[Excerpt, Sampler, list[Sample]]:
+    """Extract the region unpatched, and draw the sizes at which to run it."""
+    dims = sizes.source_dims(site)
+    plain = extract.extract(region, site, dims, None, facts)
+    sampler = Sampler(site, dims, plain, patch.min_length or 0)
+    return plain, sampler, sampler.samples[: 1 if facts.is_static else None]
+
+
+def _without_padding(site: Site, facts: Facts) -> Patch | None:
+    """A control: the same operator with no padding, or a plain Concat of the same tensor."""
+    if not isinstance(site, WindowSite):
+        b = Builder(facts.opset)
+        doubled = b.op("Concat", b.x, b.x, axis=len(sizes.source_dims(site)) - 1)
+        fragment = Fragment(b.finish(doubled).graph, {"x": site.source})
+        return Patch("kept", "", (), {site.last: fragment}) if site.sizes != () else None
+    try:
+        bare = site.window.with_pads(
+            [0] * 2 * len(site.window.spans), output_padding=None, count_include_pad=None
+        )
+    except Undefined:
+        return None
+    written = write_window(AS_STATED, bare, site.last, site.source, site.around, facts)
+    return written and Patch("kept", "", (), {site.last: written[0]})
+
+
+def _not_about_padding(runtime: InstalledRuntime, site: Site, outcome: Outcome) -> Result:
+    """A runtime that lacks the operator or the type has not been shown to pad wrongly."""
+    what = site.last.op_type if isinstance(site, WindowSite) else "tensor"
+    detail = f"with no padding, {runtime} was given this {what} and {wording.as_a_verb(outcome)}"
+    if isinstance(outcome, Refused):
+        return Result(NotRun(f"even {detail}"))
+    code = "leaves-accelerator" if isinstance(outcome, LeftDevice) else "fails-on-target"
+    limit = from_a_trial(code, EFFECTS[type(outcome)], f"Even {detail}.")
+    return Result(outcome, Objection(runtime.target, limit, site.ops[0], True))
+
+
+def _object(
+    runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs, known: Sequence[Objection]
+) -> Result:
+    worst = min((outcome for _, outcome in runs.faults), key=lambda o: [*EFFECTS].index(type(o)))
+    left_device = isinstance(worst, LeftDevice)
+    if left_device and any(each.limit.effect is Effect.LEAVES_ACCELERATOR for each in known):
+        return Result(worst)  # the table has said so already
+    failing = [sample for sample, _ in runs.faults]
+    longest = max(sample.length or math.inf for sample in failing)
+    passes_longer = failing[0] != runs.samples[0] and any(
+        (sample.length or 0) > longest for sample in runs.samples
+    )
+    certain = not all(sample.short for sample in failing) and not passes_longer
+    ops = "/".join(dict.fromkeys(op.type for op in patch.ops)) or "no node"
+    cause = f"In a trial as {ops}, {runtime} {wording.as_a_verb(worst)}."
+    if runtime.target.runtime.limits and not left_device:
+        cause += " The table lacks this fault: please report it."
+    code = "leaves-accelerator" if left_device else "failed-trial"
+    limit = from_a_trial(code, EFFECTS[type(worst)], cause)
+    op = next((op for op in patch.ops if op.pad), (*patch.ops, *site.ops)[0])
+    safe_from = int(longest) + 1 if passes_longer else None
+    return Result(worst, Objection(runtime.target, limit, op, certain, safe_from))

@@ -1,0 +1,42 @@
+"""What verification has seen, from which the report is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnxpad._compare.outcome import Failure, Outcome
+from onnxpad._report import Finding, Subject, Verification
+from onnxpad._targets import Target
+from onnxpad._verify import wording
+
+
+@dataclass
+class Verdict:
+    """What has been seen so far.
+
+    Attributes:
+        ran_borders: The targets on which every border ran.
+        ran_model: The targets on which the whole model was right.
+        broken: A step that found the result wrong where the original is right. Nothing may then be
+            written.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    steps: list[Verification] = field(default_factory=list)
+    ran_borders: set[Target] = field(default_factory=set)
+    ran_model: set[Target] = field(default_factory=set)
+    broken: Verification | None = None
+
+    def record(
+        self, subject: Subject, runtime: object, outcome: Outcome, detail: str = ""
+    ) -> Verification:
+        words = detail or wording.describe(outcome)
+        self.steps.append(Verification(subject, str(runtime), wording.status(outcome), words))
+        return self.steps[-1]
+
+    def require(
+        self, subject: Subject, runtime: object, outcome: Outcome, detail: str = ""
+    ) -> None:
+        """Record a comparison whose failure is a fault of ours."""
+        step = self.record(subject, runtime, outcome, detail)
+        self.broken = self.broken or (step if isinstance(outcome, Failure) else None)

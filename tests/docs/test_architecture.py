@@ -1,0 +1,28 @@
+"""Rules of the architecture that the import contracts cannot hold."""
+
+import re
+
+from graphs import ROOT
+
+
+def sources():
+    return {
+        path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+        for path in ROOT.glob("onnxpad/**/*.py")
+    }
+
+
+def test_findings_are_made_only_by_the_catalogue():
+    makers = [name for name, text in sources().items() if re.search(r"\bFinding\(", text)]
+    assert makers == ["onnxpad/_findings.py"]
+
+
+def test_no_package_imports_one_above_it_through_a_string():
+    """`lint-imports` sees only statements. The lazy public names are the top of the list."""
+    strings = {
+        (name, module)
+        for name, text in sources().items()
+        for module in re.findall(r"""["']onnxpad\.(_\w+|torch)[\w.]*["':]""", text)
+        if name != "onnxpad/__init__.py"
+    }
+    assert strings == {("onnxpad/_runtime/worker.py", "_runtime")}
