@@ -42,8 +42,6 @@ Axis checked_axis(Mode mode, size_t index, int64_t size, int64_t begin, int64_t 
   return axis;
 }
 
-Axis unpadded(int64_t size, int64_t stride) { return {size, 0, 0, size, stride}; }
-
 }  // namespace
 
 Geometry::Geometry(Mode mode, const std::vector<int64_t>& shape,
@@ -89,12 +87,6 @@ Geometry::Geometry(Mode mode, const std::vector<int64_t>& shape,
     unit = 1;
   }
   std::reverse(axes.begin(), axes.end());
-}
-
-std::vector<Axis> Geometry::axes_with_the_unit() const {
-  std::vector<Axis> all = axes;
-  if (unit > 1) all.push_back(unpadded(unit, 1));
-  return all;
 }
 
 Mode parse_mode(const std::string& name) {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #ifdef __CUDACC__
-#define ONNXPAD_EVERYWHERE __host__ __device__ inline
+#define ONNXPAD_EVERYWHERE __host__ __device__ __forceinline__
 #else
 #define ONNXPAD_EVERYWHERE inline
 #endif
@@ -28,6 +28,8 @@ struct Axis {
   int64_t stride;  // of the input, in elements
 };
 
+inline Axis unpadded(int64_t length, int64_t stride) { return {length, 0, 0, length, stride}; }
+
 ONNXPAD_EVERYWHERE int64_t floor_mod(int64_t a, int64_t b) { return (a % b + b) % b; }
 
 ONNXPAD_EVERYWHERE int64_t source_index(Mode mode, const Axis& axis, int64_t o) {
@@ -46,10 +48,11 @@ ONNXPAD_EVERYWHERE int64_t source_offset(Mode mode, const Axis* axes, int rank, 
   int64_t offset = 0;
   for (int a = rank - 1; a >= 0; --a) {
     const Index length = static_cast<Index>(axes[a].length);
-    const int64_t i = source_index(mode, axes[a], static_cast<int64_t>(position % length));
+    const Index above = a == 0 ? 0 : position / length;
+    const int64_t i = source_index(mode, axes[a], static_cast<int64_t>(position - above * length));
     if (i == kFill) return kFill;
     offset += i * axes[a].stride;
-    position /= length;
+    position = above;
   }
   return offset;
 }
@@ -79,9 +82,6 @@ struct Geometry {
   // Throws std::invalid_argument, with the cause, if the amounts do not fit the shape.
   Geometry(Mode mode, const std::vector<int64_t>& shape, const std::vector<int64_t>& amounts,
            int element_bytes);
-
-  // Axes whose flat positions are single elements.
-  std::vector<Axis> axes_with_the_unit() const;
 
   Mode mode;
   int element_bytes;

@@ -1,4 +1,6 @@
 // The op onnxpad::Pad, as onnxruntime sees it.
+#include <atomic>
+#include <cstdlib>
 #include <deque>
 #include <iterator>
 #include <memory>
@@ -14,6 +16,7 @@ namespace {
 
 using abi::Api;
 using abi::Status;
+using ShapeOwner = std::unique_ptr<abi::ShapeInfo, void(ONNXPAD_CALL*)(abi::ShapeInfo*)>;
 
 constexpr size_t kMostPlans = 16;
 
@@ -50,8 +53,7 @@ struct Input {
     if (!value) return;
     abi::ShapeInfo* info = nullptr;
     check(api.GetTensorTypeAndShape(value, &info));
-    const std::unique_ptr<abi::ShapeInfo, void(ONNXPAD_CALL*)(abi::ShapeInfo*)> owner(
-        info, api.ReleaseTensorTypeAndShapeInfo);
+    const ShapeOwner owner(info, api.ReleaseTensorTypeAndShapeInfo);
     check(api.GetTensorElementType(info, &type));
     check(api.GetDimensionsCount(info, &count));
     shape.resize(count);
@@ -142,9 +144,43 @@ class Kernel {
   std::deque<Planned> plans_;
 };
 
+// The output has the input's type and rank. Inference is not shown the amounts, so the lengths
+// come from the shapes that the model states.
+void infer_output(const Api& api, abi::Inference* context) {
+  abi::ShapeInfo *input = nullptr, *output = nullptr;
+  abi::ElementType type = abi::kAnyType;
+  size_t rank = 0;
+  check(api.ShapeInferContext_GetInputTypeShape(context, 0, &input));
+  check(api.GetTensorElementType(input, &type));
+  check(api.GetDimensionsCount(input, &rank));
+  if (rank == 0) return;  // which also stands for a rank that is not known
+  check(api.CreateTensorTypeAndShapeInfo(&output));
+  const ShapeOwner owner(output, api.ReleaseTensorTypeAndShapeInfo);
+  check(api.SetTensorElementType(output, type));
+  check(api.SetDimensions(output, std::vector<int64_t>(rank, -1).data(), rank));
+  // A length with no name would be taken for the number -1, and equal names for equal lengths.
+  static std::atomic<uint64_t> named{0};
+  std::vector<std::string> names(rank);
+  std::vector<const char*> texts;
+  for (std::string& name : names) {
+    name = "onnxpad_length_" + std::to_string(named++);
+    texts.push_back(name.c_str());
+  }
+  check(api.SetSymbolicDimensions(output, texts.data(), rank));
+  check(api.ShapeInferContext_SetOutputTypeShape(context, 0, output));
+}
+
+const OrtApi* registered_table = nullptr;  // inference is not handed it
+
+// Older releases crash when they infer shapes for a node whose fill is left out by an empty name.
+bool can_infer_shapes(const char* release) {
+  char* dot = nullptr;
+  return std::strtol(release, &dot, 10) > 1 || (*dot && std::atoi(dot + 1) >= 24);
+}
+
 template <bool kCuda>
-const OrtCustomOp* pad_op() {
-  static const abi::CustomOp op = [] {
+const OrtCustomOp* pad_op(bool infers_shapes) {
+  static const abi::CustomOp op = [&] {
     using abi::Op;
     abi::CustomOp op{};
     op.version = abi::kVersion;
@@ -173,6 +209,11 @@ const OrtCustomOp* pad_op() {
       Kernel& kernel = *static_cast<Kernel*>(opaque);
       return guarded(kernel.api, [&] { kernel.compute<kCuda>(context); });
     };
+    op.InferOutputShapeFn = [](Op, abi::Inference* context) {
+      const Api api(registered_table);
+      return guarded(api, [&] { infer_output(api, context); });
+    };
+    if (!infers_shapes) op.InferOutputShapeFn = nullptr;
     op.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
     return op;
   }();
@@ -180,15 +221,16 @@ const OrtCustomOp* pad_op() {
 }
 
 // Sessions point to their domain for as long as they live, so one serves them all.
-OrtCustomOpDomain* domain(const Api& api) {
+OrtCustomOpDomain* domain(const Api& api, bool infers_shapes) {
   using Owner = std::unique_ptr<OrtCustomOpDomain, void(ONNXPAD_CALL*)(OrtCustomOpDomain*)>;
   static const Owner shared = [&] {
+    registered_table = reinterpret_cast<const OrtApi*>(api.table);
     OrtCustomOpDomain* created = nullptr;
     check(api.CreateCustomOpDomain("onnxpad", &created));
     Owner owner(created, api.ReleaseCustomOpDomain);
-    check(api.CustomOpDomain_Add(created, pad_op<false>()));
+    check(api.CustomOpDomain_Add(created, pad_op<false>(infers_shapes)));
 #ifdef ONNXPAD_CUDA
-    check(api.CustomOpDomain_Add(created, pad_op<true>()));
+    check(api.CustomOpDomain_Add(created, pad_op<true>(infers_shapes)));
 #endif
     return owner;
   }();
@@ -201,12 +243,13 @@ OrtCustomOpDomain* domain(const Api& api) {
 ONNXPAD_EXPORT OrtStatus* ONNXPAD_CALL RegisterCustomOps(OrtSessionOptions* options,
                                                          const OrtApiBase* base) {
   using namespace onnxpad;
-  const auto get_api = reinterpret_cast<const abi::ApiBase*>(base)->GetApi;
+  const auto [get_api, get_release] = *reinterpret_cast<const abi::ApiBase*>(base);
   const OrtApi* const table = get_api(abi::kVersion);
   if (!table) {
     const auto create_status = *reinterpret_cast<const decltype(Api::CreateStatus)*>(get_api(1));
     return create_status(abi::kFail, "onnxpad needs a newer onnxruntime");
   }
   const Api api(table);
-  return guarded(api, [&] { check(api.AddCustomOpDomain(options, domain(api))); });
+  const bool infers_shapes = can_infer_shapes(get_release());
+  return guarded(api, [&] { check(api.AddCustomOpDomain(options, domain(api, infers_shapes))); });
 }

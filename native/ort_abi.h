@@ -21,6 +21,7 @@ struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtSessionOptions;
+struct OrtShapeInferContext;
 struct OrtStatus;
 struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
@@ -39,28 +40,35 @@ constexpr int kElementBytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16
 
 using Status = OrtStatus*;
 using Context = OrtKernelContext;
+using Inference = OrtShapeInferContext;
 using ShapeInfo = OrtTensorTypeAndShapeInfo;
 
 // X(position, name, result, parameters...)
-#define ONNXPAD_ORT_FUNCTIONS(X)                                                                  \
-  X(0, CreateStatus, Status, ErrorCode, const char*)                                              \
-  X(26, CreateCustomOpDomain, Status, const char*, OrtCustomOpDomain**)                           \
-  X(27, CustomOpDomain_Add, Status, OrtCustomOpDomain*, const OrtCustomOp*)                       \
-  X(28, AddCustomOpDomain, Status, OrtSessionOptions*, OrtCustomOpDomain*)                        \
-  X(51, GetTensorMutableData, Status, OrtValue*, void**)                                          \
-  X(60, GetTensorElementType, Status, const ShapeInfo*, ElementType*)                             \
-  X(61, GetDimensionsCount, Status, const ShapeInfo*, size_t*)                                    \
-  X(62, GetDimensions, Status, const ShapeInfo*, int64_t*, size_t)                                \
-  X(65, GetTensorTypeAndShape, Status, const OrtValue*, ShapeInfo**)                              \
-  X(87, KernelInfoGetAttribute_string, Status, const OrtKernelInfo*, const char*, char*, size_t*) \
-  X(88, KernelContext_GetInputCount, Status, const Context*, size_t*)                             \
-  X(90, KernelContext_GetInput, Status, const Context*, size_t, const OrtValue**)                 \
-  X(91, KernelContext_GetOutput, Status, Context*, size_t, const int64_t*, size_t, OrtValue**)    \
-  X(93, ReleaseStatus, void, Status)                                                              \
-  X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                          \
-  X(101, ReleaseCustomOpDomain, void, OrtCustomOpDomain*)                                         \
-  X(193, KernelContext_GetGPUComputeStream, Status, const Context*, void**)                       \
-  X(274, KernelContext_ParallelFor, Status, const Context*, void (*)(void*, size_t), size_t,      \
+#define ONNXPAD_ORT_FUNCTIONS(X)                                                                   \
+  X(0, CreateStatus, Status, ErrorCode, const char*)                                               \
+  X(26, CreateCustomOpDomain, Status, const char*, OrtCustomOpDomain**)                            \
+  X(27, CustomOpDomain_Add, Status, OrtCustomOpDomain*, const OrtCustomOp*)                        \
+  X(28, AddCustomOpDomain, Status, OrtSessionOptions*, OrtCustomOpDomain*)                         \
+  X(51, GetTensorMutableData, Status, OrtValue*, void**)                                           \
+  X(57, CreateTensorTypeAndShapeInfo, Status, ShapeInfo**)                                         \
+  X(58, SetTensorElementType, Status, ShapeInfo*, ElementType)                                     \
+  X(59, SetDimensions, Status, ShapeInfo*, const int64_t*, size_t)                                 \
+  X(60, GetTensorElementType, Status, const ShapeInfo*, ElementType*)                              \
+  X(61, GetDimensionsCount, Status, const ShapeInfo*, size_t*)                                     \
+  X(62, GetDimensions, Status, const ShapeInfo*, int64_t*, size_t)                                 \
+  X(65, GetTensorTypeAndShape, Status, const OrtValue*, ShapeInfo**)                               \
+  X(87, KernelInfoGetAttribute_string, Status, const OrtKernelInfo*, const char*, char*, size_t*)  \
+  X(88, KernelContext_GetInputCount, Status, const Context*, size_t*)                              \
+  X(90, KernelContext_GetInput, Status, const Context*, size_t, const OrtValue**)                  \
+  X(91, KernelContext_GetOutput, Status, Context*, size_t, const int64_t*, size_t, OrtValue**)     \
+  X(93, ReleaseStatus, void, Status)                                                               \
+  X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                           \
+  X(101, ReleaseCustomOpDomain, void, OrtCustomOpDomain*)                                          \
+  X(193, KernelContext_GetGPUComputeStream, Status, const Context*, void**)                        \
+  X(268, ShapeInferContext_GetInputTypeShape, Status, const Inference*, size_t, ShapeInfo**)       \
+  X(270, ShapeInferContext_SetOutputTypeShape, Status, const Inference*, size_t, const ShapeInfo*) \
+  X(271, SetSymbolicDimensions, Status, ShapeInfo*, const char**, size_t)                          \
+  X(274, KernelContext_ParallelFor, Status, const Context*, void (*)(void*, size_t), size_t,       \
     size_t, void*)
 
 struct Api {
@@ -76,6 +84,7 @@ struct Api {
 
 struct ApiBase {
   const OrtApi*(ONNXPAD_CALL* GetApi)(uint32_t);
+  const char*(ONNXPAD_CALL* GetVersionString)();
 };
 
 using Op = const OrtCustomOp*;
@@ -97,7 +106,7 @@ struct CustomOp {
   void* unused_variadic[4];
   Status(ONNXPAD_CALL* CreateKernelV2)(Op, const OrtApi*, const OrtKernelInfo*, void**);
   Status(ONNXPAD_CALL* KernelComputeV2)(void*, Context*);
-  void* unused_shape_inference;
+  Status(ONNXPAD_CALL* InferOutputShapeFn)(Op, Inference*);
   int(ONNXPAD_CALL* GetStartVersion)(Op);
   int(ONNXPAD_CALL* GetEndVersion)(Op);
   void* unused_later[4];

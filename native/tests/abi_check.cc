@@ -49,6 +49,7 @@ struct Theirs<R (*)(A...)> {
 
 ONNXPAD_ORT_FUNCTIONS(X)
 SAME_FIELD(ApiBase, OrtApiBase, GetApi)
+SAME_FIELD(ApiBase, OrtApiBase, GetVersionString)
 SAME_FIELD(CustomOp, OrtCustomOp, version)
 SAME_FIELD(CustomOp, OrtCustomOp, GetName)
 SAME_FIELD(CustomOp, OrtCustomOp, GetExecutionProviderType)
@@ -62,6 +63,7 @@ SAME_FIELD(CustomOp, OrtCustomOp, GetOutputCharacteristic)
 SAME_FIELD(CustomOp, OrtCustomOp, GetInputMemoryType)
 SAME_FIELD(CustomOp, OrtCustomOp, CreateKernelV2)
 SAME_FIELD(CustomOp, OrtCustomOp, KernelComputeV2)
+SAME_FIELD(CustomOp, OrtCustomOp, InferOutputShapeFn)
 SAME_FIELD(CustomOp, OrtCustomOp, GetStartVersion)
 SAME_FIELD(CustomOp, OrtCustomOp, GetEndVersion)
 static_assert(sizeof(CustomOp) == sizeof(OrtCustomOp));

@@ -13,6 +13,7 @@
 #include <io.h>
 #endif
 
+#include "host_gpu.h"
 #include "plan.h"
 
 using namespace onnxpad;
@@ -25,21 +26,32 @@ std::vector<T> read(size_t count) {
   return values;
 }
 
-// What each thread of the CUDA kernel does.
-template <class Index>
-Bytes as_on_a_gpu(const Geometry& geometry, const Bytes& x, const Bytes& fill) {
-  const std::vector<Axis> axes = geometry.axes_with_the_unit();
-  Bytes y(geometry.output_elements * fill.size());
-  for (Index o = 0; o < static_cast<Index>(geometry.output_elements); ++o) {
-    const int64_t i = source_offset(geometry.mode, axes.data(), static_cast<int>(axes.size()), o);
-    std::memcpy(&y[o * fill.size()], i == kFill ? fill.data() : &x[i * fill.size()], fill.size());
-  }
-  return y;
+// Both buffers start `shift` bytes past an aligned address. `adjust` may change the plan.
+Bytes as_on_a_gpu(const Geometry& geometry, const Bytes& given, const Bytes& fill, size_t shift,
+                  void (*adjust)(gpu::Plan&) = nullptr) {
+  if (geometry.output_elements == 0) return {};
+  Bytes x(shift + given.size()), y(shift + geometry.output_elements * fill.size(), uint8_t(shift));
+  std::copy(given.begin(), given.end(), x.begin() + shift);
+  gpu::Plan plan(geometry, x.data() + shift, y.data() + shift, fill.data());
+  if (adjust) adjust(plan);
+  gpu::run_on_host(plan, x.data() + shift, y.data() + shift);
+  return {y.begin() + shift, y.end()};
+}
+
+// What only a very large tensor would get.
+void as_if_huge(gpu::Plan& plan) {
+  plan.is_huge = true;
+  plan.band_height = gpu::kTallestBand;
+  plan.blocks = unsigned(plan.spans * ((plan.groups - 1) / gpu::kTallestBand + 1));
 }
 
 Bytes by_every_path(const Geometry& geometry, const Bytes& x, const Bytes& fill) {
-  const Bytes wanted = as_on_a_gpu<uint32_t>(geometry, x, fill);
-  if (as_on_a_gpu<uint64_t>(geometry, x, fill) != wanted) std::abort();
+  const Bytes wanted = as_on_a_gpu(geometry, x, fill, 0);
+  if (as_on_a_gpu(geometry, x, fill, 16, as_if_huge) != wanted ||
+      as_on_a_gpu(geometry, x, fill, std::min<size_t>(fill.size(), 8)) != wanted) {
+    std::fprintf(stderr, "the paths of the GPU kernel differ\n");
+    std::abort();
+  }
   for (int isa = 0; isa <= static_cast<int>(best_isa()); ++isa) {
     const Plan plan(geometry, static_cast<Isa>(isa));
     for (int64_t parts : {1, 3}) {

@@ -22,6 +22,7 @@ from onnxpad._passes import pin
 from onnxpad._passes.context import Goal
 from onnxpad._read.survey import Survey
 from onnxpad._report import Finding, OnnxPadError, printable
+from onnxpad._runtime import library
 from onnxpad._targets import DEFAULT, RUNNER, RUNTIMES, Target
 
 Targets = str | Iterable[str]
@@ -63,6 +64,8 @@ def request(
     if custom_op and (cannot := [t for t in targets if not t.runtime.loads_custom_op]):
         able = " and ".join(name for name, r in RUNTIMES.items() if r.loads_custom_op)
         raise OnnxPadError(f"{cannot[0]} cannot load the custom op. It is for {able} only.")
+    if custom_op and runner is None and any(target.name == "ort-cuda" for target in targets):
+        library.require_cuda_kernel()
     if blocked and (cannot := [t for t in targets if t.name != DEFAULT]):
         raise OnnxPadError(f"{cannot[0]} cannot run a blocked file. It is for {DEFAULT} only.")
     is_cautious = not (is_named or runner is not None or custom_op or blocked)

@@ -1,7 +1,8 @@
-"""Finds the custom-op library."""
+"""Finds the custom-op library, and tells what it was built with."""
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 from pathlib import Path
 
@@ -31,3 +32,12 @@ def library_path() -> Path:
 def library_for(model: onnx.ModelProto) -> str | None:
     needed = any(node.domain == CUSTOM_DOMAIN for node in protos.nodes(model))
     return str(library_path()) if needed else None
+
+
+def require_cuda_kernel() -> None:
+    if not hasattr(ctypes.CDLL(str(library_path())), "OnnxpadCudaPad"):
+        raise OnnxPadError(
+            "The custom-op library has no CUDA kernel, so its pads would run on the CPU. Install "
+            "the CUDA toolkit, then run this in onnxpad's source folder: ONNXPAD_CUDA=1 pip "
+            "install --force-reinstall --no-deps --no-cache-dir ."
+        )

@@ -9,6 +9,7 @@ import runtimes
 from closeness import identical
 from graphs import REFLECT, ROOT, WRAP, codes, feeds_for, fix, ops, parse
 from native_cases import assert_hostile_cases_are_refused, custom_pad, wrong_cases
+from packaging.version import Version
 
 import onnxpad
 from onnxpad._meaning.pad import Mode
@@ -119,3 +120,31 @@ def test_the_released_version_1_model_still_runs_and_still_converts(runtime, lib
     plain = onnxpad.fix(onnx.load(path), target=name).model.SerializeToString()
     for job in (Job(str(path), feeds, library=library), Job(plain, feeds)):
         assert [y.tolist() for y in runtime(name).run(job).outputs] == list(wanted.values())
+
+
+@pytest.mark.parametrize("name", runtimes.ORT_CPU)
+def test_a_fill_may_be_left_out_by_an_empty_name(runtime, library, name):
+    """onnxruntime 1.20 crashes on such a node if its operator infers shapes."""
+    model = onnx.ModelProto.FromString(custom_pad("constant", "f4", with_fill=False))
+    model.graph.node[0].input.append("")
+    feeds = {"x": np.ones(2, "f4"), "p": np.array([1, 0])}
+    answer = runtime(name).run(Job(model.SerializeToString(), feeds, library=library))
+    assert answer.outputs[0].tolist() == [0, 1, 1]
+
+
+def test_the_op_infers_its_rank_and_keeps_the_lengths_that_are_stated(library):
+    def inferred(stated):
+        text = f"""<ir_version: 9, opset_import: ["" : 19, "onnxpad" : 1]>
+        g (float[2,3] x) => (float[] y) <int64[4] p = {{0,1,0,1}} {stated}> {{
+            t = onnxpad.Pad (x, p) y = Concat <axis = 1> (t, x)
+        }}"""
+        options = runtimes.module("onnxruntime").SessionOptions()
+        options.register_custom_ops_library(library)
+        session = runtimes.module("onnxruntime").InferenceSession(
+            parse(text).SerializeToString(), options
+        )
+        return session.get_outputs()[0].shape
+
+    if Version(runtimes.module("onnxruntime").__version__) >= Version("1.24"):
+        assert inferred("") == [2, None]
+    assert inferred(", float[2,5] t") == [2, 8]

@@ -1,6 +1,8 @@
-"""Other builds of the native code: sanitisers, other compilers and systems, and CUDA."""
+"""Other builds of the native code: sanitisers, and other compilers and systems.
 
-import ctypes
+The driver runs the CPU's kernel, and every block and thread of the GPU's.
+"""
+
 import itertools
 import os
 import random
@@ -79,57 +81,11 @@ def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
     library = build(tmp_path, *settings, f"-DCMAKE_CXX_FLAGS={flags}")
 
     assert_the_driver_is_right([tmp_path / "driver"], 400 * SWEEP)
+    beyond_32_bits = subprocess.check_output([tmp_path / "huge"], text=True)
+    assert beyond_32_bits.split() == ["right"] * 28
     runtime("ort-cpu")
     paths = (["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(subprocess.check_output(line, text=True).strip() for line in paths)
     with Worker("ort-cpu", {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}) as worker:
         assert wrong_cases(worker, library, 60) == []
         assert_hostile_cases_are_refused(worker, library)
-
-
-def build_for_cuda(folder, architecture):
-    settings = ["-DONNXPAD_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"]
-    return build(folder, *settings, needs=["nvcc"])
-
-
-def test_the_cuda_build_compiles_and_still_serves_the_cpu(runtime, tmp_path):
-    library = build_for_cuda(tmp_path, "80")
-    assert hasattr(ctypes.CDLL(library), "OnnxpadCudaPad")
-    for name in ("ort-cpu", "ort-cpu@1.20"):
-        runtime(name)
-        with runtimes.start(name) as worker:
-            assert wrong_cases(worker, library, 20) == []
-
-
-@pytest.fixture
-def cuda():
-    """NVIDIA's driver, with the first GPU made current."""
-    try:
-        driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    except OSError:
-        pytest.skip("there is no NVIDIA driver")
-    if driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
-        pytest.skip("there is no NVIDIA GPU")
-    assert driver.cuCtxSetCurrent(context) == 0
-    return driver
-
-
-def test_the_cuda_kernel_on_a_gpu(cuda, tmp_path):
-    pad = ctypes.CDLL(build_for_cuda(tmp_path, "native")).OnnxpadCudaPad
-    pad.restype = ctypes.c_char_p
-    x, y, rng = ctypes.c_void_p(), ctypes.c_void_p(), random.Random(2)
-    for pointer in (x, y):  # managed memory, which both sides can reach
-        assert cuda.cuMemAllocManaged(ctypes.byref(pointer), ctypes.c_size_t(1 << 23), 1) == 0
-    for case in (random_case(rng, [*DTYPES, "complex128"]) for _ in range(500)):
-        ctypes.memmove(x, case.x.tobytes(), case.x.nbytes)
-        shape, wanted = np.array(case.x.shape, np.int64), expected(case).tobytes()
-        sizes = (case.x.ndim, shape.ctypes, case.amounts.ctypes, case.x.itemsize)
-        assert pad(case.mode.encode(), *sizes, x, y, case.fill.ctypes) is None
-        assert cuda.cuCtxSynchronize() == 0
-        assert ctypes.string_at(y, len(wanted)) == wanted, (case.mode, shape, case.amounts)
-
-
-def test_the_op_on_the_cuda_provider(runtime, tmp_path):
-    worker = runtime("ort-cuda")
-    library = build_for_cuda(tmp_path, "native")
-    assert wrong_cases(worker, library, 200, cpu_fallback=False) == []

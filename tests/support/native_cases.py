@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import random
 import shutil
 import subprocess
@@ -110,10 +111,12 @@ def assert_hostile_cases_are_refused(worker, library):
         assert not answer.crashed and message in answer.failure, (amounts, answer.failure)
 
 
-def build(folder, *settings, needs=()):
+def build(folder, *settings, needs=(), cuda="OFF", **environment):
     for program in ("cmake", "g++", *needs):
         if not shutil.which(program):
             runtimes.missing(f"{program} is not installed")
-    subprocess.run(["cmake", "-S", ROOT / "native", "-B", folder, *settings], check=True)
+    line = ["cmake", "-S", ROOT / "native", "-B", folder, *settings]
+    line += [f"-DONNXPAD_CUDA={cuda}"] if cuda else []
+    subprocess.run(line, check=True, env=os.environ | environment)
     subprocess.run(["cmake", "--build", folder, "-j2"], check=True)
     return str(folder / "libonnxpad.so")
