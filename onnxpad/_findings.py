@@ -118,6 +118,19 @@ NAME_A_TARGET = Kind(
     "For onnxruntime alone it could be {gain}, but {why}.",
     "If you ship only there, run: onnxpad fix {model} -t ort-cpu",
 )
+SLOW_PAD = Kind(
+    "slow-pad",
+    "info",
+    "{cause}",
+    "It is right. onnxpad's own kernel takes every mode and axis alike: see --custom-op.",
+    "measured",
+)
+OPSET_LOWERED = Kind(
+    "opset-lowered",
+    "info",
+    "At opset {opset}, some convolutions or pools would run on the CPU.",
+    "The opset is lowered, which keeps them on the accelerator. --opset keep would not.",
+)
 OPSET_KEPT = Kind(
     "opset-kept", "info", "{why}", "The model keeps opset {opset}, and wraps without Pad."
 )

@@ -21,6 +21,7 @@ from onnxpad._api.result import Result, as_given
 from onnxpad._compare.machines import RunnerLike
 from onnxpad._files.load import load
 from onnxpad._files.save import check_destination, save
+from onnxpad._meaning.pad import Mode
 from onnxpad._progress import Progress
 from onnxpad._report import OnnxPadError, Report, printable
 from onnxpad._targets import DEFAULT
@@ -94,9 +95,9 @@ def _export_and_fix(
     from onnxpad._export.exporter import best_export, on_the_thaw  # noqa: PLC0415
 
     def fix(path: Path, ranges: Ranges) -> Report:
-        return run_fix(
-            path, path, replace(asked, goal=replace(asked.goal, ranges=ranges)), progress
-        ).report
+        # Stock torch writes a wrap as slices, so a wrap Pad that is slow would be our doing.
+        goal = replace(asked.goal, ranges=ranges, new_mode=Mode.WRAP)
+        return run_fix(path, path, replace(asked, goal=goal), progress).report
 
     output = Path(f) if isinstance(f, str | os.PathLike) else None
     if isinstance(f, str | os.PathLike):

@@ -34,8 +34,8 @@ class Goal:
 
     Attributes:
         is_cautious: No target was named, so no change may do harm on any runtime.
-        new_mode: The mode of the borders that `edit` has just made. The original did not have
-            them, so a cautious plan must give them a form that is right elsewhere too.
+        new_mode: The mode of the Pads that `edit` or `export` has just made. They must not be slow,
+            and a cautious plan must give them a form that is right elsewhere too.
         repair_only: A site that no target objects to stays just as it is.
         may_change: If given, the numbers of the only nodes that may be rewritten.
     """

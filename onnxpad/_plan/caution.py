@@ -13,6 +13,7 @@ from onnxpad._meaning.op import Op
 from onnxpad._meaning.pad import Mode
 from onnxpad._read.site import PadSite, Site
 from onnxpad._targets import RUNTIMES, Objection, Target, objections_to
+from onnxpad._targets.limit import Measured
 
 
 class _Harm(IntEnum):
@@ -63,4 +64,4 @@ def _harm_of(objection: Objection) -> _Harm:
     if objection.only_refuses_some:
         return _Harm.MAY_RAISE
     # What a provider that was never run hands to the CPU is known too roughly to decide on.
-    return _Harm.IS_SLOW if objection.target.runtime.evidence == "measured" else _Harm.NONE
+    return _Harm.IS_SLOW if isinstance(objection.limit.evidence, Measured) else _Harm.NONE

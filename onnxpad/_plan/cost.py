@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnxpad._edit.patch import Patch
 from onnxpad._passes.context import Goal
 from onnxpad._read.site import PadSite, Site
-from onnxpad._targets import Objection, standard
+from onnxpad._targets import Objection, Target, objections_to, standard
 from onnxpad._targets.limit import Effect
 
 _HARMS = {
@@ -17,6 +17,7 @@ _HARMS = {
     Effect.REFUSED: "refused",
     Effect.NOT_PORTABLE: "not_portable",
     Effect.LEAVES_ACCELERATOR: "off_accelerator",
+    Effect.SLOW: "slow",
 }
 
 
@@ -30,6 +31,7 @@ class Cost(NamedTuple):
     wrong_when_short: int = 0
     refused_when_short: int = 0
     off_accelerator: int = 0
+    slow: int = 0
 
 
 def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) -> Cost:
@@ -41,6 +43,8 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
     def harm(objection: Objection) -> str | None:
         if objection.limit in standard.LIMITS:
             return "illegal"
+        if objection.limit.effect is Effect.SLOW and _was_slow(site, objection.target, goal):
+            return None  # no other standard form is known to be faster
         if not objection.only_refuses_some:
             return _HARMS[objection.limit.effect]
         is_old = objection.op.pad is not None or not patch.replacements
@@ -59,3 +63,10 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
             goal.any_size or not is_no_worse
         )
     return counts._replace(wrong_when_short=needs_length)
+
+
+def _was_slow(site: Site, target: Target, goal: Goal) -> bool:
+    """Whether the site is a Pad that was slow on the target in the model as it came."""
+    is_new = isinstance(site, PadSite) and site.pad.mode is goal.new_mode
+    known = objections_to(site.ops, [target])
+    return not is_new and any(objection.limit.effect is Effect.SLOW for objection in known)

@@ -16,7 +16,7 @@ from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
 from onnxpad._report import Finding, Severity
 from onnxpad._targets import RUNTIMES, Objection, Target
-from onnxpad._targets.limit import Measured, Read
+from onnxpad._targets.limit import Effect, Measured, Read
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Fault:
         return "short-input" if self.first.only_refuses_some else self.first.limit.code
 
     def remaining(self, *, fix_helps: bool = False) -> Finding:
+        if self.first.limit.effect is Effect.SLOW:
+            return kinds.SLOW_PAD(self.site.label, self.targets, cause=self.cause)
         minimum = lengths.to_avoid(self.site, self.first)
         remedy = kinds.RUN_FIX if fix_helps else kinds.NO_FORM_HELPS
         if self.first.only_refuses_some:

@@ -5,6 +5,7 @@ So the last plan has seen each site just as it will be saved, with its final nei
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,7 @@ from onnxpad._read.survey import Survey, survey
 from onnxpad._read.windows import is_window
 from onnxpad._report import Finding, OnnxPadError, brief
 from onnxpad._targets import objections_to
+from onnxpad._targets.limit import Effect
 
 WRAP_OPSET = 19
 _MOST_ROUNDS = 8
@@ -82,6 +84,12 @@ def make(source: Source, goal: Goal, opset: str | int, trials: Trials | None = N
     if isinstance(opset, int) and opset != start:
         return _at_opset(source, goal, opset, trials)
     current = read(source, goal)
+    if opset == "auto" and (lower := _opset_on_the_device(current, goal)):
+        with contextlib.suppress(conversion.ConversionError):
+            lowered = _at_opset(source, goal, lower, trials)
+            kept = _require_valid(_rounds(source, current, goal, trials), source)
+            note = kinds.OPSET_LOWERED(opset=start)
+            return _with_note(lowered, note) if lowered.cost < kept.cost else kept
     if opset != "auto" or start >= WRAP_OPSET or not _may_gain_from_wrap(current, goal):
         return _require_valid(_rounds(source, current, goal, trials), source)
     try:
@@ -94,6 +102,22 @@ def make(source: Source, goal: Goal, opset: str | int, trials: Trials | None = N
         if kept.cost <= raised.cost or not _wraps(raised.skeleton):
             return kept
     return _with_note(raised, kinds.OPSET_RAISED(opset=start))
+
+
+def _opset_on_the_device(current: Survey, goal: Goal) -> int | None:
+    """A lower opset at which more convolutions and pools stay on the accelerator, if there is one.
+
+    A pad needs none, since it has other forms.
+    """
+    ops = {op for site in current.sites for op in site.ops if op.window}
+
+    def leaving(opset: int) -> int:
+        raised = objections_to((replace(op, opset=opset) for op in ops), goal.targets)
+        return sum(objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in raised)
+
+    start = current.facts.opset
+    best = min(range(start, WRAP_OPSET - 1, -1), key=leaving, default=start)
+    return None if best == start else best
 
 
 def _may_gain_from_wrap(current: Survey, goal: Goal) -> bool:

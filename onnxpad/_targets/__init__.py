@@ -116,7 +116,8 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
     if Trait.CONSTANT_DATA in op.traits or any(
         objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in raised
     ):
-        raised += among(target.runtime.fallback)
+        known = {objection.limit.cause for objection in raised}
+        raised += among(row for row in target.runtime.fallback if row.cause not in known)
     return tuple(raised)
 
 

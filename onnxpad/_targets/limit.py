@@ -45,6 +45,7 @@ class Effect(Enum):
     REFUSED = "refused"
     NOT_PORTABLE = "not portable"
     LEAVES_ACCELERATOR = "runs on the CPU"
+    SLOW = "slow"
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,13 @@ class Measured:
 
 @dataclass(frozen=True)
 class Read:
-    """Read in the source or a kernel registry, and never run."""
+    """Read in the source or a kernel registry. Whoever has the runtime can probe its `case`."""
 
     where: str
+    case: Measured | None = None
+
+    def with_case(self, case: Measured) -> Read:
+        return Read(self.where, case)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +99,10 @@ class Limit:
     fixed_in: str | None = None
     setting: str = ""
 
+    @property
+    def case(self) -> Measured | None:
+        return self.evidence.case if isinstance(self.evidence, Read) else self.evidence
+
 
 def from_a_trial(code: str, effect: Effect, cause: str) -> Limit:
     """The limit that a failed trial shows. It is for that trial alone, so it has no condition."""
@@ -105,7 +114,8 @@ class Runtime:
     """`fallback` holds the limits of the kernels that run an op once it leaves the accelerator.
 
     One that is `static` takes only models whose every size is fixed. It `inherits` the limits
-    of others, which are listed and probed with those.
+    of others, which are listed and probed with those. One that `uses_tf32` rounds float32 to 10
+    bits in its convolutions and products, unless it is told not to.
     """
 
     name: str
@@ -118,6 +128,7 @@ class Runtime:
     loads_custom_op: bool = False
     static: bool = False
     in_a_page: bool = False
+    uses_tf32: bool = False
     inherits: tuple[Limit, ...] = ()
 
 

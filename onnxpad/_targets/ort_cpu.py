@@ -107,6 +107,33 @@ EMPTY_WRAP = Limit(
     pad_case("wrap", "float[0,3]", "0,1,0,1"),
 )
 
+CROPPED_TO_NOTHING = (
+    Limit(
+        "cropped-to-nothing",
+        c.CROPPED_TO_NOTHING,
+        Effect.WRONG_VALUES,
+        "onnxruntime reads stray memory when an axis is cropped to nothing and then padded.",
+        pad_case("edge", "float[4]", "-4,2"),
+        fixed_in="1.24",
+    ),
+    Limit(
+        "cropped-to-nothing",
+        c.CROPPED_TO_NOTHING & c.mode_is(Mode.EDGE, Mode.REFLECT),
+        Effect.REFUSED,
+        "onnxruntime refuses an axis that is cropped to nothing and then padded.",
+        pad_case("edge", "float[4]", "-4,2"),
+        since="1.24",
+    ),
+    Limit(
+        "cropped-to-nothing",
+        c.EMPTY_OUTPUT & ~c.EMPTY & ~c.mode_is(Mode.CONSTANT),
+        Effect.REFUSED,
+        "onnxruntime refuses to crop an axis to nothing in any mode but constant.",
+        pad_case("edge", "float[2,3]", "-2,1,0,1"),
+        since="1.24",
+    ),
+)
+
 # The providers also share the code that reads a convolution's or a pool's attributes.
 WINDOWS = (
     Limit(
@@ -247,30 +274,7 @@ KERNELS = (
         pad_case("wrap", "float[2,3]", "0,7,0,0"),
         fixed_in="1.31",
     ),
-    Limit(
-        "cropped-to-nothing",
-        c.CROPPED_TO_NOTHING,
-        Effect.WRONG_VALUES,
-        "onnxruntime reads stray memory when an axis is cropped to nothing and then padded.",
-        pad_case("edge", "float[4]", "-4,2"),
-        fixed_in="1.24",
-    ),
-    Limit(
-        "cropped-to-nothing",
-        c.CROPPED_TO_NOTHING & c.mode_is(Mode.EDGE, Mode.REFLECT),
-        Effect.REFUSED,
-        "onnxruntime refuses an axis that is cropped to nothing and then padded.",
-        pad_case("edge", "float[4]", "-4,2"),
-        since="1.24",
-    ),
-    Limit(
-        "cropped-to-nothing",
-        c.EMPTY_OUTPUT & ~c.EMPTY & ~c.mode_is(Mode.CONSTANT),
-        Effect.REFUSED,
-        "onnxruntime refuses to crop an axis to nothing in any mode but constant.",
-        pad_case("edge", "float[2,3]", "-2,1,0,1"),
-        since="1.24",
-    ),
+    *CROPPED_TO_NOTHING,
     Limit(
         "wrong-gather",
         c.op_is("Gather") & c.dtype_in("object") & c.has(Trait.INNER_AXIS),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
-from onnxpad._targets import ort_cpu
+from onnxpad._targets import ort_cpu, ort_webgpu
 from onnxpad._targets import windows as w
 from onnxpad._targets.limit import (
     Effect,
@@ -41,6 +41,14 @@ def _as_on_the_cpu(limit: Limit) -> Limit:
 
 
 _LIMITS = (
+    ort_webgpu.NO_WINDOW_KERNEL,
+    Limit(
+        "leaves-accelerator",
+        w.ANY & c.opset_from(22),
+        Effect.LEAVES_ACCELERATOR,
+        "onnxruntime-web has no convolution or pool for opset 22 and later.",
+        ort_webgpu.AT_OPSET_22,
+    ),
     Limit(
         "wrap-gives-zeros",
         _PAD_ON_GPU & c.mode_is(Mode.WRAP),

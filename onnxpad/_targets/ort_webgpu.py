@@ -1,7 +1,5 @@
 """onnxruntime's WebGPU provider: the Python plugin, and `onnxruntime-web/webgpu` in a browser."""
 
-from dataclasses import replace
-
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
@@ -13,15 +11,29 @@ _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
 _HELD = (*_WORDS, "uint8", "bool")
 
-# There, MaxPool runs on the CPU.
-_AT_22 = w.case("MaxPool", "6,6", 'kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_UPPER"', 22)
 _PAD_ON_CPU = c.PAD & (c.dtype_outside(*_WORDS) | c.opset_from(24))
 
 # Expand goes there too, but then loses the upper 32 bits, so no form may count on it.
 _ONLY_ON_REQUEST = c.op_is("Concat", "Gather") & c.dtype_in("int64")
 
+AT_OPSET_22 = w.case("MaxPool", "6,6", "kernel_shape=[3,3], pads=[1,1,1,1]", 22)
+NO_WINDOW_KERNEL = Limit(
+    "leaves-accelerator",
+    w.one_of("LpPool") | (w.ANY & c.dtype_outside(*_FLOATS)),
+    Effect.LEAVES_ACCELERATOR,
+    "WebGPU has no LpPool, and convolves and pools only float32 and float16.",
+    w.case("LpPool", "6,6", "kernel_shape=[3,3], pads=[1,1,1,1]"),
+)
+
 _LIMITS = (
-    replace(ort_cpu.POOLING[0], when=ort_cpu.POOLING[0].when & c.opset_from(22), evidence=_AT_22),
+    NO_WINDOW_KERNEL,
+    Limit(
+        "leaves-accelerator",
+        (w.MAX_POOL | w.TRANSPOSED) & c.opset_from(22),
+        Effect.LEAVES_ACCELERATOR,
+        "WebGPU has no MaxPool or ConvTranspose for opset 22 and later.",
+        AT_OPSET_22,
+    ),
     Limit(
         "leaves-accelerator",
         c.PAD & c.dtype_outside(*_WORDS),

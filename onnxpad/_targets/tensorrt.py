@@ -100,4 +100,4 @@ _LIMITS = (
     ),
 )
 
-RUNTIME = Runtime("tensorrt", "TensorRT", "source", _LIMITS, "8.2", "10.15")
+RUNTIME = Runtime("tensorrt", "TensorRT", "source", _LIMITS, "8.2", "10.15", uses_tf32=True)

@@ -70,6 +70,7 @@ def ceil_length(span: Span, n: int) -> int:
     return -((span.reach - n - span.begin - span.end) // span.stride) + 1
 
 
+ANY = one_of(*window.OPERATORS)
 POOL, CONV = one_of(*window.POOLS), one_of(*window.CONVS)
 MAX_POOL, AVERAGE, TRANSPOSED = map(one_of, ("MaxPool", "AveragePool", "ConvTranspose"))
 
