@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from onnxpad import _targets
@@ -15,7 +16,13 @@ from onnxpad._runtime.sessions import open_model
 _OPTIONS_IN_USE = threading.Lock()
 
 
-def session(model: ModelLike, *, target: str = "ort-cpu", options: Any = None) -> Any:
+def session(
+    model: ModelLike,
+    *,
+    target: str = "ort-cpu",
+    options: Any = None,
+    provider_options: Mapping[str, object] | None = None,
+) -> Any:
     """Open an `onnxruntime.InferenceSession` on the target's provider, and on no other.
 
     On the CPU, pads between convolutions run in onnxruntime's blocked layout where they can.
@@ -25,18 +32,21 @@ def session(model: ModelLike, *, target: str = "ort-cpu", options: Any = None) -
         target: ort-cpu, ort-cuda or ort-webgpu.
         options: An `onnxruntime.SessionOptions`. The custom-op library and the WebGPU plugin are
             added to it when they are needed.
+        provider_options: Those of the provider, such as `{"enable_cuda_graph": True}`.
 
     Raises:
         OnnxPadError: The provider is missing or does not start, or the model does not load.
     """
     name = one_target(target).name
     ort = providers.onnxruntime(name)
+    if not isinstance(provider_options, Mapping | None):
+        raise OnnxPadError("provider_options must map the names of options to their values.")
     if options is None:
-        return open_model(model, name, ort.SessionOptions())[0]
+        return open_model(model, name, ort.SessionOptions(), provider_options)[0]
     if not isinstance(options, ort.SessionOptions):
         raise OnnxPadError(f"options must be a SessionOptions, not {type(options).__name__}.")
     with _OPTIONS_IN_USE:
-        return open_model(model, name, options)[0]
+        return open_model(model, name, options, provider_options)[0]
 
 
 def one_target(given: str) -> _targets.Target:

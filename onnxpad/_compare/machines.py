@@ -15,6 +15,7 @@ from onnxpad._compare.compare import difference
 from onnxpad._compare.outcome import Mismatch, NotRun
 from onnxpad._compare.runnable import Runnable, Staging
 from onnxpad._files.load import Source
+from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime.backends import BACKENDS
 from onnxpad._runtime.job import Machine, RunnerLike
@@ -25,7 +26,13 @@ from onnxpad._targets import DEFAULT, RUNTIMES, Target
 __all__ = ["REFERENCE", "InstalledRuntime", "Machines", "RunnerLike", "measure"]
 
 _CONTROL = """<ir_version: 7, opset_import: ["" : 13]>
-control (float[1,4,6,6] x) => (float[1,4,6,6] y) { [mix] y = Conv <kernel_shape = [1,1]> (x, w) }"""
+control (float[1,64,8,8] x) => (float[1,64,8,8] y) {
+    [mix] y = Conv <kernel_shape = [1,1]> (x, w)
+}"""
+_MOVER = """<ir_version: 7, opset_import: ["" : 13]>
+control (float[1,4,6,6] x) => (float[1,4,6,8] y) <int64[8] p = {0,0,0,1,0,0,0,1}> {
+    [move] y = Pad <mode = "constant"> (x, p)
+}"""
 
 REFERENCE = Target(RUNTIMES[DEFAULT])
 """onnxruntime's CPU provider, which tells what a model computes."""
@@ -33,11 +40,25 @@ REFERENCE = Target(RUNTIMES[DEFAULT])
 
 @dataclass(frozen=True)
 class InstalledRuntime:
-    """A target that runs here. Its `precision` was measured on a model with no padding."""
+    """A target that runs here.
+
+    Attributes:
+        precision: Of its arithmetic in trials, where TF32 is off if it can be.
+        moves_exactly: It keeps every bit of a float32 that it only moves.
+    """
 
     target: Target
     machine: Machine
     precision: float
+    moves_exactly: bool = True
+
+    def trial_precision(self, *, computes: bool) -> float:
+        return tolerance.SINGLE if self.moves_exactly and not computes else self.precision
+
+    @property
+    def usual_precision(self) -> float:
+        """Of its arithmetic with the default settings, as users run it."""
+        return max(self.precision, tolerance.HALF * self.target.runtime.uses_tf32)
 
     @property
     def release(self) -> Target:
@@ -124,19 +145,30 @@ class Machines(contextlib.AbstractContextManager["Machines"]):
 def measure(target: Target, machine: Machine) -> InstalledRuntime | NotRun:
     """Run one convolution with no padding, to see whether the machine works and how precisely."""
     rng = np.random.default_rng(0)
-    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 4, 6, 6), (4, 4, 1, 1)))
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 64, 8, 8), (64, 64, 1, 1)))
     model = onnx.parser.parse_model(_CONTROL)
     model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
     try:
-        outputs = Runnable(model, machine)({"x": x})
+        outputs = Runnable(model, machine, tf32=False)({"x": x})
     except NotInstalled as reason:
         return NotRun(str(reason))
     if not isinstance(outputs, Sequence):
         return NotRun(outputs.message)
-    wanted = np.einsum("oc,nchw->nohw", w[..., 0, 0], x)
+    wanted = np.einsum("oc,nchw->nohw", w[..., 0, 0].astype(np.float64), x)
     if isinstance(problem := difference(outputs[0], wanted, tolerance.EXACT), Mismatch):
         return NotRun(f"its output has {problem.got}, not {problem.wanted}")
     precision = tolerance.measure_precision(np.asarray(outputs[0]), wanted)
     if precision > tolerance.COARSEST:
         return NotRun("it gives wrong values")
-    return InstalledRuntime(target, machine, precision)
+    if target.runtime.uses_tf32 and isinstance(machine, Runner):
+        precision = max(precision, tolerance.HALF)  # a runner cannot be told to turn it off
+    moves_exactly = precision == tolerance.SINGLE or _moves_exactly(
+        machine, x[:, :4, :6, :6].copy()
+    )
+    return InstalledRuntime(target, machine, precision, moves_exactly)
+
+
+def _moves_exactly(machine: Machine, x: Array) -> bool:
+    """Coarse arithmetic, such as TF32, leaves moved data alone. Storage in float16 does not."""
+    outputs = Runnable(onnx.parser.parse_model(_MOVER), machine)({"x": x})
+    return isinstance(outputs, Sequence) and bool(np.isin(x, outputs[0]).all())

@@ -25,6 +25,7 @@ class Job:
         model: A path, or a serialised model.
         library: A custom-op library to load.
         placement: Also find out which nodes the accelerator left to the CPU.
+        tf32: If False, CUDA computes float32 in full precision, which it does not by default.
         repeats: How many times to run. Each run is profiled if `placement` is set.
         as_session: Open the model as `onnxpad.session` does.
         save_graph: Where onnxruntime is to save the graph that it really runs.
@@ -36,6 +37,7 @@ class Job:
     optimise: bool = True
     placement: bool = False
     cpu_fallback: bool = True
+    tf32: bool = True
     library: str | None = None
     repeats: int = 1
     as_session: bool = False

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from onnxpad._report import OnnxPadError, brief
@@ -43,23 +46,54 @@ def uses_software_adapter() -> bool:
     return device is not None and device.device.type.name == "CPU"
 
 
-def open_session(model: str | bytes, target: str, options: Any) -> Any:
+def adapter(target: str) -> str | None:
+    """What the target runs on, as far as onnxruntime tells."""
+    if target == "ort-webgpu":
+        if uses_software_adapter():
+            return "a software adapter"
+        device = _webgpu_device(onnxruntime(target))
+    elif target == "ort-cuda":
+        listed: list[Any] = getattr(onnxruntime(target), "get_ep_devices", list)()
+        device = next((each for each in listed if each.ep_name == PROVIDERS[target]), None)
+    else:
+        return None
+    if device is None:
+        return None
+    hardware = device.device
+    name = hardware.metadata.get("Description") or hardware.vendor or f"{hardware.vendor_id:#06x}"
+    return f"the adapter {name} ({hardware.device_id:#06x})"
+
+
+def open_session(
+    model: str | bytes,
+    target: str,
+    options: Any,
+    provider_options: Mapping[str, object] | None = None,
+) -> Any:
     """May add a provider to `options`."""
     ort, provider = onnxruntime(target), PROVIDERS[target]
-    chosen: dict[str, Any] = {"providers": [provider]}
+    settings = {
+        name: str(int(value) if isinstance(value, bool) else value)
+        for name, value in (provider_options or {}).items()
+    }
+    chosen: dict[str, Any] = {"providers": [(provider, settings)]}
+    if target == "ort-cuda" and hasattr(ort, "preload_dlls"):
+        # This may register the provider, and it prints what it could not load.
+        with contextlib.redirect_stdout(sys.stderr):
+            ort.preload_dlls()
     if target == "ort-webgpu" and (device := _webgpu_device(ort)) is not None:
         if not options.has_providers():
-            options.add_provider_for_devices([device], {})
+            options.add_provider_for_devices([device], settings)
+        elif settings:
+            raise OnnxPadError("These options have their provider already, with its own options.")
         chosen = {}
     elif target == "ort-qnn":
         plugin = importlib.import_module("onnxruntime_qnn")
-        settings = {"backend_path": plugin.get_qnn_htp_path(), **_SIMULATED_NPU}
+        settings |= {"backend_path": plugin.get_qnn_htp_path(), **_SIMULATED_NPU}
         options.add_provider_for_devices(_devices(ort, plugin)[:1], settings)
         chosen = {}
     elif provider not in ort.get_available_providers():
         raise _missing(target, f"This onnxruntime has no {provider}")
-    if target == "ort-cuda" and hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()
     try:
         session = ort.InferenceSession(model, options, enable_fallback=0, **chosen)
     except Exception as error:  # onnxruntime's errors share no base class
@@ -86,7 +120,7 @@ def _webgpu_device(ort: Any) -> Any:
             f"WebGPU found no GPU. To run on a software adapter such as lavapipe, set "
             f"{SOFTWARE_ADAPTER}=1 before onnxpad starts."
         )
-    return devices[0]
+    return min(devices, key=lambda device: device.device.type.name != "GPU")
 
 
 def _devices(ort: Any, plugin: Any) -> list[Any]:

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from onnxpad import _targets
 from onnxpad._files.load import ModelLike, load
+from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
 from onnxpad._runtime.blocked import open_blocked
-from onnxpad._runtime.library import library_for
+from onnxpad._runtime.library import library_for, require_cuda_kernel
 
 _REGISTERED = "onnxpad.library"
 
 
-def open_model(model: ModelLike, name: str, options: Any) -> tuple[Any, tuple[str, ...]]:
+def open_model(
+    model: ModelLike, name: str, options: Any, provider_options: Mapping[str, object] | None = None
+) -> tuple[Any, tuple[str, ...]]:
     """The session, and why any pad is not in the blocked layout."""
     source = load(model)
     if library := library_for(source.skeleton):
         _register(library, options)
-        if name == "ort-cuda" and not hasattr(ctypes.CDLL(library), "OnnxpadCudaPad"):
-            warnings.warn("The library has no CUDA kernel: its pads run on the CPU.", stacklevel=3)
-    made, reasons = open_blocked(source, options) if name == _targets.DEFAULT else (None, [])
+        if name == "ort-cuda":
+            _warn_without_cuda_kernel()
+    is_plain_cpu = name == _targets.DEFAULT and not provider_options
+    made, reasons = open_blocked(source, options) if is_plain_cpu else (None, [])
     if made is None:
         content = os.fspath(source.path) if source.path else source.weights.embed(source.skeleton)
-        made = providers.open_session(content, name, options)
+        made = providers.open_session(content, name, options, provider_options)
     if name == "ort-webgpu" and providers.uses_software_adapter():
         warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=3)
     return made, tuple(reasons)
+
+
+def _warn_without_cuda_kernel() -> None:
+    try:
+        require_cuda_kernel()
+    except OnnxPadError as error:  # a stored model still runs, and rightly
+        warnings.warn(str(error), stacklevel=4)
 
 
 def _register(library: str, options: Any) -> None:

@@ -9,6 +9,7 @@ which are alike give the same bytes.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,12 +28,15 @@ from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import Window
 from onnxpad._read import pads
 from onnxpad._read.constant_blocks import MOST_READ
-from onnxpad._read.describe import TRANSPARENT, data_inputs
+from onnxpad._read.describe import TRANSPARENT, data_inputs, data_nodes
 from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._read.windows import is_window, window_of
 
 Dims = tuple[Integer, ...]
 PaddedAxis = tuple[Integer, Integer, Integer]
+
+BORDER_NODES = re.compile(r"border\d+")
+"""Finds the nodes of an excerpt that move the site's data. Runtimes add to a node's name."""
 
 _MOST_NODES = 2048
 _MOST_ENDS = 4
@@ -153,6 +157,14 @@ def extract(region: Region, site: Site, dims: Dims, patch: Patch | None, facts: 
     return _Extractor(region, site, dims, patch.replacements if patch else {}, facts).extract()
 
 
+def _border_nodes(site: Site, new: Mapping[ir.Node, Operand]) -> set[ir.Node]:
+    """The nodes that must stay on an accelerator. Those that work out amounts need not."""
+    nodes = data_nodes(site.nodes, site.output) if isinstance(site, PadSite) else [*site.nodes]
+    for graph in (each.graph for each in new.values() if isinstance(each, Fragment)):
+        nodes += data_nodes([*graph], graph.outputs[0])
+    return {node for node in nodes if node.op_type not in quantisation.OPS}
+
+
 class _Extractor:
     def __init__(
         self, region: Region, site: Site, dims: Dims, new: Mapping[ir.Node, Operand], facts: Facts
@@ -166,6 +178,7 @@ class _Extractor:
         self._constants: dict[bytes, str] = {}
         self._roles: dict[ir.Value, tuple[str, Window]] = {}
         self._windows = []
+        self._border = _border_nodes(site, new)
         for node in sorted(filter(is_window, region.inside), key=lambda node: node.op_type):
             if (window := window_of(node, facts)) is None:
                 raise CannotExtract("what its operator means is not known")
@@ -265,7 +278,7 @@ class _Extractor:
             {k: v for k, v in sorted(given.items()) if v != ()}
         )
         self._graph.node.add(
-            name=f"n{len(self._graph.node)}",
+            name=f"{'border' if node in self._border else 'n'}{len(self._graph.node)}",
             op_type=node.op_type,
             domain=node.domain or None,
             input=inputs,

@@ -188,7 +188,10 @@ class WholeModel:
             return NotRun("its sizes are not fixed")
         runnable = self._machines.open(self.reference.seed(model), runtime)
         if samples := self._samples or list(itertools.islice(self._sizes(), _ENOUGH_SIZES)):
-            allowed = self.reference.tolerance(runtime.precision)
+            is_exact = runtime.moves_exactly and self.reference.only_moves_floats
+            allowed = (
+                tolerance.EXACT if is_exact else self.reference.tolerance(runtime.usual_precision)
+            )
             return compare(runnable, self._truth, samples, allowed)
         # With no truth, a failure still counts, unless the inputs that we made up may be to blame.
         try:

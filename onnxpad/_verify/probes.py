@@ -1,4 +1,4 @@
-"""Runs the smallest case of each measured limit on a real runtime, and compares with the table."""
+"""Runs the smallest case of each limit on a real runtime, and compares with the table."""
 
 from __future__ import annotations
 
@@ -68,9 +68,8 @@ def probe_installed(progress: Callable[[str], None]) -> list[Probe]:
 def probe(runtime: InstalledRuntime) -> Probe:
     """Rows for other releases are run too: the fault must then be absent."""
     limits = runtime.target.runtime.limits
-    rows = (
-        _row(row, row.evidence, runtime) for row in limits if isinstance(row.evidence, Measured)
-    )
+    testable = (row for row in limits if row.effect is not Effect.SLOW)  # the benchmark times those
+    rows = (_row(row, row.case, runtime) for row in testable if row.case)
     return Probe(runtime.target.name, runtime.machine.version, None, tuple(rows))
 
 
@@ -91,6 +90,7 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
         objection.limit.effect.value
         for objection in objections_to(ops, [release])
         if (objection.limit.effect is Effect.LEAVES_ACCELERATOR) == on_placement
+        and objection.limit.effect is not Effect.SLOW
     ]
     expected = [limit.effect.value] if release.suffers(limit) else [*others, _RIGHT]
     model = case.model()
@@ -111,8 +111,10 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
     names = (node.name for node in model.graph.node if node.op_type in types)
     watched = re.compile("|".join(names)) if on_placement else None
     computes = any(op.window for op in ops)
-    allowed = tolerance.for_a_border(wanted[0].dtype, runtime.precision, computes=computes)
-    outcome = compare(Runnable(model, runtime.machine, watched=watched), truth, [feeds], allowed)
+    precision = runtime.trial_precision(computes=computes)
+    allowed = tolerance.for_a_border(wanted[0].dtype, precision, computes=computes)
+    runnable = Runnable(model, runtime.machine, watched=watched, tf32=False)
+    outcome = compare(runnable, truth, [feeds], allowed)
     observed = EFFECTS[type(outcome)].value if type(outcome) in EFFECTS else _RIGHT
     agrees = any(observed == effect or {observed, effect} <= _ALIKE for effect in expected)
     return Row(limit.code, limit.cause, expected[0], observed, agrees)

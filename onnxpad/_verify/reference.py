@@ -29,10 +29,11 @@ from onnxpad._targets.ort_cpu import UNOPTIMISED
 from onnxpad._verify.trials import Trials
 
 MOST_WEIGHT_BYTES = 2 * 10**9
-_KEEP_THE_VALUES = (
+_MOVERS = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "DepthToSpace"),
-    *("Slice", "Pad", "Gather", "Concat", "Relu", "Clip", "MaxPool", "Resize"),
+    *("Slice", "Pad", "Gather", "Concat", "Constant"),
 )
+_KEEP_THE_VALUES = (*_MOVERS, "Relu", "Clip", "MaxPool", "Resize")
 
 
 class Reference:
@@ -44,6 +45,12 @@ class Reference:
         types = {str(v.name): t for n in nodes for v in n.outputs if (t := facts[v].dtype)}
         self._types = {name: int(dtype) for name, dtype in types.items()}
         self.is_random = any(node.op_type in randomness.DRAWS for node in nodes)
+        self.only_moves_floats = all(
+            facts[value].dtype is ir.DataType.INT64
+            or (facts[value].dtype is ir.DataType.FLOAT and node.op_type in _MOVERS)
+            for node in nodes
+            for value in node.outputs
+        ) and all(facts[v].dtype is ir.DataType.FLOAT for v in facts.model.graph.outputs)
         precisions = (tolerance.precision_of(dtype.numpy()) for dtype in set(types.values()))
         self._float_precision = max(precisions, default=tolerance.SINGLE)
         self._is_quantised = any(quantisation.is_quantised_op(node.op_type) for node in nodes)

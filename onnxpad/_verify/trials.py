@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +14,16 @@ from onnxpad._compare import tolerance
 from onnxpad._compare.compare import Truth, compare
 from onnxpad._compare.inputs import Inputs
 from onnxpad._compare.machines import InstalledRuntime, Machines
-from onnxpad._compare.outcome import Crashed, Differs, LeftDevice, NotRun, Outcome, Refused, Same
+from onnxpad._compare.outcome import (
+    Crashed,
+    Differs,
+    Failure,
+    LeftDevice,
+    NotRun,
+    Outcome,
+    Refused,
+    Same,
+)
 from onnxpad._compare.runnable import Runnable
 from onnxpad._edit.patch import Fragment, Patch
 from onnxpad._forms.small_graph import Builder
@@ -57,6 +65,10 @@ class _Runs:
     samples: Sequence[Sample] = ()
     faults: Sequence[tuple[Sample, Outcome]] = ()
     is_shrunk: bool = False
+
+    @property
+    def worst(self) -> Outcome:
+        return min((outcome for _, outcome in self.faults), key=lambda o: [*EFFECTS].index(type(o)))
 
 
 class Trials:
@@ -153,11 +165,17 @@ class Trials:
                 runs = attempt(alone, patch)  # it is the neighbours that are at fault
         if not runs.faults:
             return Result(Same(), is_shrunk=runs.is_shrunk)
+        if isinstance(runs.worst, LeftDevice):
+            if any(each.limit.effect is Effect.LEAVES_ACCELERATOR for each in known):
+                return Result(runs.worst)  # the table has said so already
+            if not isinstance(site, WindowSite):
+                return _object(runtime, site, patch, runs)  # another operator may take the type
         control = _without_padding(site, facts)
-        if control and (own := faults_of(extract.alone(site, control), control)):
-            self._hopeless[runtime, site] = _not_about_padding(runtime, site, own[0][1])
-            return self._hopeless[runtime, site]
-        return _object(runtime, site, patch, runs, known)
+        for _, own in faults_of(extract.alone(site, control), control) if control else ():
+            if isinstance(own, Failure) or isinstance(runs.worst, LeftDevice):
+                self._hopeless[runtime, site] = _not_about_padding(runtime, site, own)
+                return self._hopeless[runtime, site]
+        return _object(runtime, site, patch, runs)
 
     def _attempt(
         self,
@@ -188,13 +206,12 @@ class Trials:
 
     def _run(self, runtime: InstalledRuntime, trial: Trial) -> list[Outcome]:
         small, outcomes = self._model(trial), []
-        watched = re.compile("") if runtime.target.name == "ort-qnn" else None
-        runnable = Runnable(small.model, runtime.machine, watched=watched)
+        watched = extract.BORDER_NODES if runtime.target.runtime.fallback else None
+        runnable = Runnable(small.model, runtime.machine, watched=watched, tf32=False)
+        allowed = small.tolerance(runtime.trial_precision(computes=trial.computes))
         for feeds in small.feeds:
-            outcomes.append(
-                compare(runnable, small.truth, [feeds], small.tolerance(runtime.precision))
-            )
-            if type(outcomes[0]) in EFFECTS:
+            outcomes.append(compare(runnable, small.truth, [feeds], allowed))
+            if isinstance(outcomes[0], Failure):
                 break  # it fails at an ordinary size, and the others would tell no more
         return outcomes
 
@@ -248,13 +265,9 @@ def _not_about_padding(runtime: InstalledRuntime, site: Site, outcome: Outcome) 
     return Result(outcome, Objection(runtime.target, limit, site.ops[0], True))
 
 
-def _object(
-    runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs, known: Sequence[Objection]
-) -> Result:
-    worst = min((outcome for _, outcome in runs.faults), key=lambda o: [*EFFECTS].index(type(o)))
+def _object(runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs) -> Result:
+    worst = runs.worst
     left_device = isinstance(worst, LeftDevice)
-    if left_device and any(each.limit.effect is Effect.LEAVES_ACCELERATOR for each in known):
-        return Result(worst)  # the table has said so already
     failing = [sample for sample, _ in runs.faults]
     longest = max(sample.length or math.inf for sample in failing)
     passes_longer = failing[0] != runs.samples[0] and any(

@@ -41,7 +41,7 @@ def test_the_python_api():
         "strict=False)",
         "export(module, args=(), f=None, *, target=None, opset_version=19, any_size=False, "
         "custom_op=False, verify=True, dims=None, runner=None, **torch_options)",
-        "session(model, *, target='ort-cpu', options=None)",
+        "session(model, *, target='ort-cpu', options=None, provider_options=None)",
         "library_path()",
         *("Finding", "OnnxPadError", "Report", "Result"),
     }
@@ -98,7 +98,7 @@ def test_the_finding_codes():
         kept-for-empty-input needs-static-shape not-blocked not-changed not-cropped output-shape
         pad-exceeds-kernel result-changes same-padding shape-fixed thawed uneven-pads
 
-        name-a-target needs-multiple not-seen"""
+        name-a-target needs-multiple not-seen dilation opset-lowered slow-pad"""
     assert sorted(documented) == sorted(released.split())
 
 

@@ -225,3 +225,18 @@ def test_a_net_that_also_pads_a_vector_opens():
     assert identical(
         onnxpad.session(model).run(["padded"], feeds)[0], np.pad(feeds["v"], 1, "edge")
     )
+
+
+def test_provider_options_reach_the_provider(environment_of, tmp_path):
+    onnx.save(parse(WRAP), tmp_path / "m.onnx")
+
+    def opened(layout):
+        options = f"target='ort-webgpu', provider_options={{'preferredLayout': '{layout}'}}"
+        line = [sys.executable, "-c", f"import onnxpad; onnxpad.session('m.onnx', {options})"]
+        environment = environment_of("ort-webgpu")
+        return subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, check=False)
+
+    assert opened("NCHW").returncode == 0
+    assert b"sideways" in opened("sideways").stderr.splitlines()[-1]
+    with pytest.raises(onnxpad.OnnxPadError, match="provider_options must map"):
+        onnxpad.session(parse(WRAP), provider_options=["use_tf32"])

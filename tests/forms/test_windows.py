@@ -146,7 +146,7 @@ def can_run(worker, model, feeds):
     return not answer.failure and not answer.on_cpu and distance(answer.outputs[0], wanted) < 5e-3
 
 
-@pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.PHONES)
+@pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.PHONES + runtimes.HARDWARE)
 def test_by_the_table_alone_a_window_is_right_or_reported(runtime, name):
     worker, wrong, reported, count = runtime(name), [], 0, COUNTS.get(name, 80) * SWEEP
     for model, feeds in random_windows(1, count, static=name in runtimes.PHONES):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from closeness import identical
 from graphs import REFLECT, WRAP, codes, feeds_for, fix, ops, parse
@@ -15,6 +16,7 @@ from onnxpad._passes import fuse
 from onnxpad._read.segments import amounts_of
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import RUNTIMES
+from onnxpad._targets.windows import case
 
 EDGE = """(float[1,n] x) => (float[1,?] y) <int64[2] p = {2,1}, int64[1] a = {1}> {
     t = Pad <mode = "edge"> (x, p, "", a)
@@ -241,3 +243,46 @@ def test_the_borders_and_the_whole_model_run_on_an_installed_target(installed, n
     }"""
     found = outcomes(fix(model, target=name, verify=True).report)
     assert {("rewrites", name, "verified"), ("model", name, "verified")} <= set(found)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("ort-webgpu", "uint8"), ("ort-web", "int32")])
+def test_a_border_that_leaves_the_device_is_caught_and_repaired_with_no_row(
+    installed, without_rows, name, dtype
+):
+    installed(name)
+    without_rows(name)
+    model = """(T[2,5] x) => (T[2,8] y) <int64[4] p = {0,2,0,1}> {
+        y = Pad <mode = "edge"> (x, p)
+    }""".replace("T[", f"{dtype}[")
+    before = onnxpad.check(parse(model), target=name, strict=True)
+    assert codes(before, "warning") == ["leaves-accelerator"] and not before.ok
+    result = fix(model, target=name, verify=True, strict=True)
+    assert result.report.ok and ops(result.model) != ["Pad"]
+    assert {(f.code, f.repaired) for f in result.report.findings} == {("leaves-accelerator", True)}
+    assert "on a software adapter" in result.report.verification[-1].runtime
+
+
+def with_tf32(run, spoil=False):
+    """A runner that rounds the operands of a convolution to 10 bits, as a GPU does by default."""
+
+    def rounded(x):
+        return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+
+    def runner(path, feeds):
+        model = onnx.load(path)
+        if "Conv" in ops(model):
+            feeds = {name: rounded(x) for name, x in feeds.items()}
+        y = run(model, **feeds)
+        reflects = b"reflect" in model.SerializeToString() and "Conv" not in ops(model)
+        return [np.nextafter(y, 9) if spoil and reflects else y]
+
+    return runner
+
+
+@pytest.mark.parametrize("target", ["ort-cuda", None])
+def test_tf32_is_neither_a_false_alarm_nor_a_blind_spot(run, target):
+    convolves = case("Conv", "9,9", "kernel_shape=[3,3], pads=[1,1,1,1]").model()
+    assert fix(convolves, target=target, runner=with_tf32(run), verify=True, strict=True).report.ok
+    moves = parse(REFLECT.replace("0,7,0,1", "0,2,0,1"))
+    assert onnxpad.check(moves, target=target, runner=with_tf32(run), strict=True).ok
+    assert not onnxpad.check(moves, target=target, runner=with_tf32(run, spoil=True)).ok

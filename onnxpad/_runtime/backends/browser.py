@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,10 @@ PACKAGE_VARIABLE = "ONNXPAD_ORT_WEB"
 
 _FLAGS = (
     "--enable-unsafe-webgpu",
+    # Without these, a headless Chromium uses its software adapter even where there is a GPU.
+    "--enable-gpu",
+    "--ignore-gpu-blocklist",
+    *["--enable-features=Vulkan"] * (sys.platform == "linux"),
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
@@ -34,6 +39,14 @@ _FLAGS = (
     # Or each page that is loaded spends a core on optimising code that hardly runs.
     "--js-flags=--liftoff --no-wasm-tier-up --no-wasm-dynamic-tiering",
 )
+_ADAPTER = """async () => {
+  const adapter = await navigator.gpu?.requestAdapter();
+  if (!adapter) return null;
+  const {vendor, architecture, description, isFallbackAdapter} = adapter.info;
+  const name = description || `${vendor} ${architecture}`;
+  const isSoftware = (isFallbackAdapter ?? adapter.isFallbackAdapter) || /llvmpipe/.test(name);
+  return isSoftware ? `a software adapter (${name})` : `the adapter ${name}`;
+}"""
 _RUN = """async ({feeds, verbose}) => {
   const views = {
     float32: Float32Array, float64: Float64Array, float16: globalThis.Float16Array ?? Uint16Array,
@@ -115,8 +128,9 @@ class Browser:
         self._page = page = self._open.enter_context(launch()).new_page()
         page.on("console", lambda message: self._log.append(message.text))
         page.goto(self._address)
-        if not page.evaluate("async () => Boolean(await navigator.gpu?.requestAdapter())"):
+        if not (adapter := page.evaluate(_ADAPTER)):
             raise OnnxPadError("Chromium has no WebGPU adapter.")
+        self.version += f", on {adapter}"
 
     def open(self, path: str, job: Job) -> OpenModel:
         return functools.partial(self._run, path, job)

@@ -20,8 +20,8 @@ class OnnxRuntime:
         self._first: Any = None
         self._profiles = itertools.count()
         self.version: str = self._ort.__version__
-        if target == "ort-webgpu" and providers.uses_software_adapter():
-            self.version += ", on a software adapter"
+        if adapter := providers.adapter(target):
+            self.version += f", on {adapter}"
         elif target == "ort-qnn":
             self.version += ", in simulation"
 
@@ -33,7 +33,8 @@ class OnnxRuntime:
 
             session, notes = sessions.open_model(path, self._target, options)
         else:
-            session = providers.open_session(path, self._target, options)
+            settings = {"use_tf32": job.tf32} if self._target == "ort-cuda" and not job.tf32 else {}
+            session = providers.open_session(path, self._target, options, settings)
         self._first = self._first or session  # or WebGPU sets up its device anew for each model
         runs: list[list[profile.Step]] = []
 
