@@ -5,16 +5,14 @@ Every output is checked before it is timed. ONNXPAD_ISA=avx2 or portable times a
 
 import argparse
 import functools
-import statistics
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import torch
 from chart import draw
-from timing import best_times, cpu
+from nets import model_of, net
+from timing import best_times, cpu, summarise
 
 import onnxpad
 from onnxpad._files import protos
@@ -39,14 +37,6 @@ NETS = {
     "depthwise 96x56x56": ((1, 96, 56, 56), True),
     "depthwise 8x96x14x14": ((8, 96, 14, 14), True),
 }
-
-
-def model_of(x, body, **constants):
-    element = "float" if x.dtype == "float32" else x.dtype.name
-    ends = f"({element}{list(x.shape)} x) => ({element}[{','.join('?' * x.ndim)}] y)"
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 19]> g {ends} {{{body}}}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in constants.items())
-    return model
 
 
 def options(threads):
@@ -103,26 +93,6 @@ def pads(threads):
             yield name, mode, best_times(pad_calls(x, full, mode, threads), rounds=15)
 
 
-def net(x, depthwise, mode):
-    """Six layers. With no `mode`, each convolution pads with zeros by itself."""
-    channels, rng = x.shape[1], np.random.default_rng(0)
-    group, lines, constants = channels if depthwise else 1, ["t0 = Identity (x)"], {}
-    for i in range(6):
-        shapes = {f"w{i}": (channels, channels // group, 3, 3), f"v{i}": (channels, channels, 1, 1)}
-        for name, shape in list(shapes.items())[: 1 + depthwise]:
-            constants[name] = rng.normal(0, (2 / np.prod(shape[1:])) ** 0.5, shape).astype("f4")
-        lines += [
-            f'a{i} = Pad <mode = "{mode}"> (t{i}, p)' if mode else f"a{i} = Identity (t{i})",
-            f"b{i} = Conv <group = {group}, pads = {[int(not mode)] * 4}> (a{i}, w{i})",
-            f"c{i} = Relu (b{i}) d{i} = Conv (c{i}, v{i})"
-            if depthwise
-            else f"d{i} = Identity (b{i})",
-            f"t{i + 1} = Relu (d{i})",
-        ]
-    constants |= {"p": np.array([0, 0, 1, 1] * 2)} if mode else {}
-    return model_of(x, " ".join([*lines, "y = Identity (t6)"]), **constants)
-
-
 def nets(threads):
     for name, (shape, depthwise) in NETS.items():
         x = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -141,22 +111,6 @@ def nets(threads):
             sessions["base"] = stock(net(x, depthwise, None), threads)
             calls = {k: functools.partial(s.run, None, {"x": x}) for k, s in sessions.items()}
             yield name, mode, best_times(calls, rounds=40)
-
-
-def summarise(title, timings):
-    """Prints every ratio, and returns their geometric means over the modes."""
-    print(f"\n{title}")
-    by_case, by_contender = defaultdict(lambda: defaultdict(list)), defaultdict(list)
-    for case, mode, times in timings:
-        ratios = {who: time / times["base"] for who, time in times.items() if who != "base"}
-        print(f"{case:22}{mode:9}", *(f"{who} {r:5.2f} " for who, r in ratios.items()), flush=True)
-        for who, ratio in ratios.items():
-            by_case[case][who].append(ratio)
-            by_contender[who].append(ratio)
-    mean = statistics.geometric_mean
-    for who, ratios in by_contender.items():
-        print(f"{who}: geometric mean {mean(ratios):.2f}, worst {max(ratios):.2f}")
-    return title, {case: {who: mean(r) for who, r in row.items()} for case, row in by_case.items()}
 
 
 if __name__ == "__main__":

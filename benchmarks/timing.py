@@ -4,7 +4,9 @@ import math
 import platform
 import random
 import re
+import statistics
 import time
+from collections import defaultdict
 from pathlib import Path
 
 
@@ -26,3 +28,19 @@ def cpu():
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return name[1] if name else platform.processor()
+
+
+def summarise(title, timings):
+    """Prints every ratio, and returns their geometric means over the modes."""
+    print(f"\n{title}")
+    by_case, by_contender = defaultdict(lambda: defaultdict(list)), defaultdict(list)
+    for case, mode, times in timings:
+        ratios = {who: time / times["base"] for who, time in times.items() if who != "base"}
+        print(f"{case:22}{mode:9}", *(f"{who} {r:5.2f} " for who, r in ratios.items()), flush=True)
+        for who, ratio in ratios.items():
+            by_case[case][who].append(ratio)
+            by_contender[who].append(ratio)
+    mean = statistics.geometric_mean
+    for who, ratios in by_contender.items():
+        print(f"{who}: geometric mean {mean(ratios):.2f}, worst {max(ratios):.2f}")
+    return title, {case: {who: mean(r) for who, r in row.items()} for case, row in by_case.items()}
