@@ -28,10 +28,6 @@ PACKAGE_VARIABLE = "ONNXPAD_ORT_WEB"
 
 _FLAGS = (
     "--enable-unsafe-webgpu",
-    # Without these, a headless Chromium uses its software adapter even where there is a GPU.
-    "--enable-gpu",
-    "--ignore-gpu-blocklist",
-    *["--enable-features=Vulkan"] * (sys.platform == "linux"),
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
@@ -77,7 +73,16 @@ def launch() -> Iterator[Any]:
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None)
     with importlib.import_module("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        yield playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_gpu_flags()])
+
+
+def _gpu_flags() -> list[str]:
+    """A headless Chromium uses a GPU only if told to. Told so with none, it may find no adapter."""
+    flags = ["--enable-gpu", "--ignore-gpu-blocklist"]
+    if sys.platform != "linux":
+        return flags
+    has_gpu = any(Path("/dev").glob("dri/renderD*")) or Path("/dev/nvidia0").exists()
+    return [*flags, "--enable-features=Vulkan"] * has_gpu
 
 
 def _serve(files: dict[str, bytes | Path]) -> str:
