@@ -122,6 +122,13 @@ SLOW_PAD = Kind(
     "slow-pad",
     "info",
     "{cause}",
+    "It is right. For that target alone, `onnxpad fix {model} {flags}` pads the integers.",
+    "measured",
+)
+SLOW_PAD_STAYS = Kind(
+    "slow-pad",
+    "info",
+    "{cause}",
     "It is right. onnxpad's own kernel takes every mode and axis alike: see --custom-op.",
     "measured",
 )
@@ -208,6 +215,14 @@ RESULT_CHANGES = Kind(
     "The outputs are not those that onnxruntime {version} gave for the original, but those that "
     "ONNX defines. {cause}",
     "Check them if anything was tuned or recorded on the old outputs.",
+    "measured",
+)
+SATURATES = Kind(
+    "saturates",
+    "warning",
+    "On this CPU, onnxruntime's integer convolutions saturate on the model's 8-bit weights. No "
+    "border is at fault, and the model was verified with saturation turned off.",
+    "Set session.x64quantprecision=1, or quantise with reduce_range=True.",
     "measured",
 )
 NOT_SEEN = Kind(

@@ -101,7 +101,7 @@ def read_window(node: Node) -> window.Window:
 def _window(node: Node) -> PartialDims:
     operator, do = read_window(node), node.algebra.apply
     batch, channels, *lengths = node[0].dims or [symbols.length() for _ in operator.shape]
-    if node.op in window.POOLS:
+    if operator.op in window.POOLS:
         out: Integer | None = channels
     elif operator.weight is None:
         out = None
@@ -269,6 +269,7 @@ _RULES: dict[str, Callable[[Node], PartialDims]] = {
     **dict.fromkeys(BROADCASTING, _broadcast),
     "Expand": lambda node: _broadcast(node, [node.dims(), node.vector(1)]),
     "ConstantOfShape": lambda node: node.vector(0),
+    "GlobalAveragePool": lambda node: [*node.dims()[:2], *[1] * len(node.dims()[2:])],
     "Concat": _concat,
     "Slice": _slice,
     "Reshape": _reshape,

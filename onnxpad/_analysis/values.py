@@ -19,16 +19,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import calls, folding, quantisation, sizes, symbols
+from onnxpad._analysis import calls, folding, operators, quantisation, sizes, symbols
 from onnxpad._analysis.inference import Fact, Inference, dims_of
-from onnxpad._analysis.quantisation import Quantisation
 from onnxpad._files.convert import function_of_graphs, quiet, subgraphs
 from onnxpad._files.weights import Weights
 from onnxpad._meaning.op import CUSTOM_DOMAIN
-from onnxpad._meaning.pad import LONGEST, Array
+from onnxpad._meaning.pad import LONGEST, Array, encode_fill
+from onnxpad._meaning.quantisation import DEQUANTISE, QUANTISE, Quantisation
 
 _LITERALS = {"value_int": np.int64, "value_ints": np.int64}
 _LITERALS |= {"value_float": np.float32, "value_floats": np.float32}  # type: ignore[dict-item]
+_QUANTISED_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 
 
 def is_pad(node: ir.Node) -> bool:
@@ -105,15 +106,33 @@ class Facts:
 
     def quantisation(self, node: ir.Node | None) -> Quantisation | None:
         """The scale and zero point of a QuantizeLinear or DequantizeLinear node."""
-        if node is None or node.op_type not in quantisation.OPS or node.domain:
+        if node is None or not quantisation.is_of_a_pair(node):
             return None
-        is_usual = self.attributes(node).keys() <= {"axis", "saturate"}
-        return quantisation.read([self[value] for value in node.inputs]) if is_usual else None
+        if not self.attributes(node).keys() <= {"axis", "saturate"}:
+            return None
+        x, scale, zero = (*self.inputs(node), None, None)[:3]
+        dtype = self[x].dtype if node.op_type == DEQUANTISE else ir.DataType.UINT8
+        return quantisation.read(self[scale], self[zero] if zero else None, dtype, node.domain)
 
     def quantisation_of(self, value: ir.Value) -> Quantisation | None:
-        """The scale and zero point of a value that comes straight from a DequantizeLinear."""
-        node = value.producer()
-        return self.quantisation(node) if node and node.op_type == quantisation.DEQUANTISE else None
+        """The scale and zero point of integers, or of floats straight from a DequantizeLinear."""
+        node, dtype = value.producer(), self[value].dtype
+        if node and node.op_type == DEQUANTISE:
+            return self.quantisation(node)
+        if dtype in _QUANTISED_TYPES and (operands := quantisation.operands_of(value)):
+            scale, zero = operands
+            params = quantisation.read(self[scale], self[zero] if zero else None, dtype)
+            return params if params and dtype and params.dtype == dtype.numpy() else None
+        return None
+
+    def zero_of(self, value: ir.Value) -> bytes | None:
+        """The element that stands for zero, encoded as a fill. None if it is not one constant."""
+        is_narrow = self[value].dtype in _QUANTISED_TYPES
+        operands = quantisation.operands_of(value) if is_narrow else None
+        if not operands or operands[1] is None:
+            return b""
+        zero = self[operands[1]].constant
+        return None if zero is None or zero.size != 1 else encode_fill(zero)
 
     def callee(self, node: ir.Node) -> ir.Function | None:
         return self.model.functions.get(node.op_identifier()) if self.model.functions else None
@@ -191,12 +210,17 @@ class Facts:
             return ()
         if not node.domain and (fact := self._fold(node, given)):
             return [fact]
+        if params := self.quantisation(node):
+            dtype = params.dtype if node.op_type == QUANTISE else np.dtype(np.float32)
+            return [Fact(ir.DataType.from_numpy(dtype), self[node.inputs[0]].dims)]
         inputs = [self[value] if value else None for value in self.inputs(node)]
-        known = [fact or _NOTHING for fact in inputs]
-        op = "" if node.domain else node.op_type
+        op, data = operators.as_standard(node)
+        known = [self[value] for value in data] if node.domain else [f or _NOTHING for f in inputs]
         if op in sizes.SAME_AS_INPUT and known:
             return [Fact(known[0].dtype, known[0].dims)]
-        facts = [Fact(sizes.keeps_type(op, known))]
+        facts = [
+            Fact(known[0].dtype if node.domain and op and known else sizes.keeps_type(op, known))
+        ]
         if facts[0].dtype is None:
             attributes = list(self._attributes.get(node, node.attributes).values())
             opset = self.model.opset_imports.get(node.domain, 0)
@@ -222,12 +246,9 @@ class Facts:
             if all(isinstance(end, int | None) for end in ends):
                 dims = inputs[0].dims[slice(*ends)]
                 return Fact(ir.DataType.INT64, (len(dims),), np.array(dims, object))
-        if (
-            op in quantisation.OPS
-            and self.quantisation(node)
-            and (one := quantisation.fold(op, inputs)) is not None
-        ):
-            return Fact(ir.DataType.from_numpy(one.dtype), one.shape, one)
+        if params := self.quantisation(node):
+            if (one := quantisation.fold(op, params, inputs[0].constant)) is not None:
+                return Fact(ir.DataType.from_numpy(one.dtype), one.shape, one)
         needed = self.inputs(node)[:1] if op == "CastLike" else self.inputs(node)
         if op in folding.FOLDABLE and all(v is None or self[v].content is not None for v in needed):
             contents, dtypes = [f.content for f in inputs], [f.dtype for f in inputs]

@@ -184,7 +184,7 @@ def _wrong(
     values = [wanted, *map(_widened, runs)]
     low, high = np.min(values, axis=0), np.max(values, axis=0)
     spread = np.nan_to_num((high - low) / 2, posinf=0)
-    more = tolerances.allowed_by_spread(spread, wanted)
+    more = tolerances.allowed_by_spread(spread, wanted, is_quantised=bool(tolerance.margin(output)))
     wrong &= ~((low - allowed - more <= got) & (got <= high + allowed + more))
     if not wrong.any() and tolerances.is_blind(allowed + more + spread, wanted):
         raise _CannotTell

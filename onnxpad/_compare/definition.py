@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
 
 from onnxpad._compare.compare import Outputs, Run
 from onnxpad._compare.inputs import Feeds, shapes_of
@@ -17,6 +18,7 @@ from onnxpad._compare.outcome import Refused
 from onnxpad._meaning import compute, pad, window
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._meaning.pad import Array, Mode
+from onnxpad._meaning.quantisation import PAIR
 from onnxpad._report import brief
 
 
@@ -54,6 +56,8 @@ class _Window(OpRun):
 
     def _run(self, x: Array, *operands: Any, **bound: Any) -> tuple[Array, ...]:
         op, given = self.onnx_node.op_type, _attributes(self.onnx_node, bound)
+        if op == "QLinearAveragePool":
+            return (_integer_average(window.read(op, given, x.dtype, x.shape, None), x, *operands),)
         w = operands[2 if op == "QLinearConv" else 0] if operands else None
         found = window.read(op, given, x.dtype, x.shape, None if w is None else w.shape)
         if w is None:
@@ -61,7 +65,7 @@ class _Window(OpRun):
             return (y, compute.indices(found, x)) if len(self.onnx_node.output) > 1 else (y,)
         if op in window.INTEGER_CONVS:
             return (_integer_conv(found, x, *operands),)
-        convolve = compute.convolve if op == "Conv" else compute.convolve_transposed
+        convolve = compute.convolve if found.op == "Conv" else compute.convolve_transposed
         y = convolve(found, x.astype(np.float64 if x.dtype == np.float64 else np.float32), w)
         return ((y + _by_channel((*operands, None)[1], y)).astype(x.dtype),)
 
@@ -79,9 +83,23 @@ def _integer_conv(found: window.Window, x: Array, *operands: Any) -> Array:
     if found.op == "ConvInteger":
         return y.astype(np.int32)
     x_scale, _, _, w_scale, _, y_scale, y_zero, bias = given[:8]
-    y = np.rint((y + _by_channel(bias, y)) * _by_channel(x_scale * w_scale / y_scale, y)) + y_zero
-    limits = np.iinfo(y_zero.dtype)
-    return np.asarray(y.clip(limits.min, limits.max), y_zero.dtype)
+    return _rounded(
+        (y + _by_channel(bias, y)) * _by_channel(x_scale * w_scale / y_scale, y), y_zero
+    )
+
+
+def _integer_average(found: window.Window, x: Array, *operands: Any) -> Array:
+    given: Any = (*operands, None)
+    x_scale, x_zero, y_scale, y_zero = given[:4]
+    x_zero, y_zero = (np.zeros((), x.dtype) if zero is None else zero for zero in (x_zero, y_zero))
+    return _rounded(
+        compute.pool(found, (x.astype(np.float32) - x_zero) * x_scale) / y_scale, y_zero
+    )
+
+
+def _rounded(steps: Array, zero: Array) -> Array:
+    limits = np.iinfo(zero.dtype)
+    return np.asarray((np.rint(steps) + zero).clip(limits.min, limits.max), zero.dtype)
 
 
 class Expand(OpRun):
@@ -119,7 +137,13 @@ class Slice(OpRun):
 
 
 _OPS = [Pad, Expand, Gather, Slice, type("Pad", (Pad,), {"op_domain": CUSTOM_DOMAIN})]
-_OPS += (type(name, (_Window,), {}) for name in window.OPERATORS)
+_OPS += (type(name, (_Window,), {"op_domain": window.domain_of(name)}) for name in window.OPERATORS)
+# onnx has these only from opset 19 on, where they mean the same.
+_OPS += (
+    type(name, (load_op("", name),), {"op_domain": domain})
+    for name in PAIR
+    for domain in ("", window.ORT_DOMAIN)
+)
 
 
 class Evaluator:

@@ -75,11 +75,16 @@ def for_operator(precision: float, step: float = 0) -> Tolerance:
     return Tolerance(min(_PER_OPERATOR * precision, _MOST), (OPERATOR_STEPS * step,))
 
 
-def for_a_border(dtype: np.dtype[Any], precision: float, *, computes: bool) -> Tolerance:
+def for_a_border(
+    dtype: np.dtype[Any], precision: float, *, computes: bool, step: float = 0
+) -> Tolerance:
     """For a border with an output of this type, on a runtime of this precision.
 
-    Moved data is exact, unless the runtime holds floats in a narrower type.
+    Moved data is exact, unless the runtime holds floats in a narrower type. Floats that
+    stand for integers, `step` apart, must stand for the same ones.
     """
+    if step:
+        return for_operator(precision, step if computes else step / 2)
     if dtype.kind in "iu" and dtype.itemsize == 1 and computes:
         return for_operator(0, step=1)
     if dtype.kind in "iubOU" or (not computes and precision <= SINGLE):
@@ -114,11 +119,11 @@ def allowed_error(wanted: Array, tolerance: Tolerance, output: int) -> Array:
     return np.asarray(np.maximum(relative, margin or _resolution(sizes)))
 
 
-def allowed_by_spread(spread: Array, wanted: Array) -> float:
+def allowed_by_spread(spread: Array, wanted: Array, *, is_quantised: bool) -> float:
     """The further error that is allowed everywhere, if nudged inputs move the truth by `spread`."""
     moved = spread[wanted != 0]
     usual = float(np.quantile(moved, _USUAL)) if moved.size else 0.0
-    return max(usual, min(4 * float(spread.max(initial=0)), _NEAR_ONE))
+    return usual if is_quantised else max(usual, min(4 * float(spread.max(initial=0)), _NEAR_ONE))
 
 
 def is_blind(allowed: Array, wanted: Array) -> bool:

@@ -25,6 +25,9 @@ from onnxpad._edit.patch import (
 )
 from onnxpad._files.convert import all_graphs, function_of_graphs, name_of, subgraphs
 from onnxpad._meaning.pad import Array
+from onnxpad._meaning.quantisation import PAIR
+
+_PURE_IN_OTHER_DOMAINS = ("Pad", "ReorderInput", "ReorderOutput", *PAIR)
 
 
 def edit(model: ir.Model, changes: Iterable[Change]) -> bool:
@@ -283,7 +286,7 @@ class _Editor:
                 assert value.graph is not None
                 del value.graph.initializers[str(value.name)]
         elif node.graph is not None and all(map(_is_unused, node.outputs)):
-            is_pure = not node.domain or node.op_type in ("Pad", "ReorderInput", "ReorderOutput")
+            is_pure = not node.domain or node.op_type in _PURE_IN_OTHER_DOMAINS
             if is_pure and not any(True for _ in subgraphs(node)):
                 self._remove(node)
 

@@ -73,6 +73,11 @@ class Patch:
     min_length: int | None = None
 
     @property
+    def spelling(self) -> str:
+        """Its operators, for a message."""
+        return "/".join(dict.fromkeys(op.type for op in self.ops)) or "no node"
+
+    @property
     def form(self) -> tuple[str, ...]:
         """What kind of patch it is. The same kind of patch of another site is equal in this."""
         return ("new" if self.replacements else "kept", *(op.type for op in self.ops))

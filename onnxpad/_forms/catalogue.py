@@ -16,12 +16,13 @@ from onnxpad._edit.patch import Fragment, Operand
 from onnxpad._files.weights import Weights
 from onnxpad._forms.gather import gather_borders, gather_whole
 from onnxpad._forms.pad_node import custom_op, pad_and_slice, pad_node, pad_one_more, pad_with_fill
+from onnxpad._forms.retyped import Write, dequantised, on_integers, widened
 from onnxpad._forms.slice_concat import Flip, slice_concat
 from onnxpad._forms.small_graph import Builder, Unavailable
-from onnxpad._forms.widened import Write, widened
 from onnxpad._meaning.op import Op, Surroundings
 from onnxpad._meaning.pad import LONGEST, Mode, Pad, RunTime, high
-from onnxpad._read.describe import data_nodes, describe
+from onnxpad._read.describe import data_nodes, ops_of
+from onnxpad._read.pads import stays_representable
 
 CUSTOM_OP = "custom op"
 
@@ -29,9 +30,14 @@ FORMS: dict[str, Write] = {
     "Pad": pad_node,
     "Pad with its fill": pad_with_fill,
     "Pad and Slice": pad_and_slice,
+    "Pad on integers": on_integers(pad_node),
     "longer Pad and Slice": pad_one_more,
     "Slice/Concat": slice_concat,
     "forward Slice/Concat": functools.partial(slice_concat, flip=Flip.BY_ELEMENT),
+    "Slice/Concat on integers": on_integers(slice_concat),
+    "dequantised Pad": dequantised(pad_node),
+    "dequantised Slice/Concat": dequantised(slice_concat),
+    "dequantised Gather": dequantised(gather_whole),
     "Cast and Pad": widened(pad_node),
     "Cast, Pad and Slice": widened(pad_and_slice),
     "Gather/Concat": gather_borders,
@@ -42,9 +48,12 @@ FORMS: dict[str, Write] = {
     "Slice/Concat for long axes": functools.partial(
         slice_concat, flip=Flip.SHUFFLE, assume_long=True
     ),
+    "custom op on integers": on_integers(custom_op),
     CUSTOM_OP: custom_op,
 }
-PAD_NODE_FORMS = ("Pad", "Pad with its fill", "Pad and Slice")
+PAD_NODE_FORMS = ("Pad", "Pad with its fill", "Pad and Slice", "Pad on integers")
+CUSTOM_FORMS = ("custom op on integers", CUSTOM_OP)
+INTEGER_FORMS = ("Pad on integers", "Slice/Concat on integers", "custom op on integers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,14 +80,14 @@ def names_for(pad: Pad) -> Iterator[str]:
     for name in FORMS:
         if name == "Slice/Concat" and unbounded:
             yield "Gather"
-        if name != CUSTOM_OP and (name != "Gather" or not unbounded):
+        if name not in CUSTOM_FORMS and (name != "Gather" or not unbounded):
             yield name
 
 
 @functools.lru_cache(maxsize=4096)
 def build(name: str, pad: Pad, opset: int, around: Surroundings = Surroundings()) -> Form | None:  # noqa: B008
     """The form `name` of `pad`, if it has one at this opset."""
-    b = Builder(opset, pad.dtype, pad.shape, pad.amounts)
+    b = pad_builder(pad, opset, around)
     try:
         model = b.finish(FORMS[name](b, b.x, pad))
     except Unavailable:
@@ -89,6 +98,14 @@ def build(name: str, pad: Pad, opset: int, around: Surroundings = Surroundings()
     content = np.array([a if isinstance(a, int) else symbols[a] for a in pad.amounts], object)
     amounts = {b.amounts: Fact(ir.DataType.INT64, content.shape, content)}
     return describe_form(name, b, model, around, {a.index: a.min_length for a in pad.axes}, amounts)
+
+
+def pad_builder(pad: Pad, opset: int, around: Surroundings) -> Builder:
+    """A pair would round a fill that the scale cannot represent, so such a pad gets none."""
+    quantised = around.quantised
+    if quantised and pad.dtype == np.float32 and not stays_representable(quantised.before, pad):
+        quantised = None
+    return Builder(opset, pad.dtype, pad.shape, pad.amounts, quantised)
 
 
 def describe_form(
@@ -106,5 +123,5 @@ def describe_form(
         sizes = (n if isinstance(n, int) else length(min_length.get(i, 0)) for i, n in dims)
         known[b.x] = Fact(b.x.dtype, tuple(sizes))
     facts, end = Facts(model, Weights(), given=known), model.graph.outputs[0]
-    ops = tuple(describe(node, facts, around, end) for node in data_nodes([*model.graph], end))
+    ops = ops_of(data_nodes([*model.graph], end), facts, around, end)
     return Form(name, model, ops, b.min_length, b.main_node)

@@ -17,8 +17,10 @@ import onnx_ir as ir
 from onnxpad._analysis.inference import schema
 from onnxpad._analysis.symbols import ARITHMETIC
 from onnxpad._edit.editor import array_key, int64s, tensor_of
+from onnxpad._forms.pairs import with_pairs
 from onnxpad._meaning.op import CUSTOM_VERSION
 from onnxpad._meaning.pad import Amount, Array, Axis, Pad, RunTime, Shape, decode_fill, high, low
+from onnxpad._meaning.quantisation import Quantised
 
 Int = int | ir.Value
 """A number that is known now, or an int64 vector of length 1 that holds it at run time."""
@@ -32,7 +34,10 @@ class Unavailable(Exception):
 
 
 class Builder:
-    """`x` has this type and shape. A pad's run-time `amounts` and its `fill` are inputs too."""
+    """`x` has this type and shape. A pad's run-time `amounts` and its `fill` are inputs too.
+
+    If the data is `quantised`, the finished graph keeps it so.
+    """
 
     def __init__(
         self,
@@ -40,8 +45,9 @@ class Builder:
         dtype: np.dtype[Any] | None = None,
         shape: Shape | None = None,
         amounts: Sequence[Amount] = (),
+        quantised: Quantised | None = None,
     ) -> None:
-        self.opset = opset
+        self.opset, self.quantised = opset, quantised
         self.min_length: int | None = None
         self.main_node: ir.Node | None = None
         self._dtype = dtype
@@ -73,11 +79,15 @@ class Builder:
                 needed.update(filter(None, node.inputs))
         if not nodes:
             raise Unavailable
+        nodes.reverse()
+        if self.quantised:
+            nodes = with_pairs(nodes, self.x, self.main_node, self.quantised, self.value)
+            needed.update(value for node in nodes for value in node.inputs if value)
         imports = {"": self.opset} | {node.domain: CUSTOM_VERSION for node in nodes if node.domain}
         graph = ir.Graph(
             [value for value in self._inputs if value in needed],
             outputs,
-            nodes=nodes[::-1],
+            nodes=nodes,
             initializers=[value for value in self._constants if value in needed],
             opset_imports=imports,
             name="form",

@@ -3,7 +3,9 @@
 1. Explicit `pads`, even ones if they give the same windows.
 2. The padding moved out: a pad in any form, then the operator with none. After AveragePool, the
    averages are scaled to what its own divisors would have given.
-3. For ConvTranspose, whose padding is a crop: the operator with none, then a Slice.
+3. For an average that counts its padding: only the stated padding moved out. What ceil_mode adds
+   becomes `pads` that are not counted. This needs no scaling, and so stays quantised.
+4. For ConvTranspose, whose padding is a crop: the operator with none, then a Slice.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from onnxpad._forms.small_graph import END, Builder, Int, Unavailable
 from onnxpad._meaning.compute import divisors
 from onnxpad._meaning.op import Surroundings
 from onnxpad._meaning.pad import Amount, Axis, Mode, Pad, RunTime, encode_fill
+from onnxpad._meaning.quantisation import Quantised
 from onnxpad._meaning.window import UPPER, Span, Undefined, Window
 
 AS_STATED, EXPLICIT = "as stated", "explicit pads"
@@ -89,12 +92,32 @@ def moved_out(
         raise Unavailable
     if mode is Mode.CONSTANT and window.op == "MaxPool" and window.fill is None:
         raise Unavailable
-    pad = replace(as_pad(b, window), mode=mode, fill=window.fill if mode is Mode.CONSTANT else b"")
+    fill = window.fill if mode is Mode.CONSTANT else b""
+    if fill and b.quantised and window.dtype == np.float32:  # a pair cannot hold minus infinity
+        fill = encode_fill(b.quantised.before.ends[0])
+    pad = replace(as_pad(b, window), mode=mode, fill=fill)
     if not pad.axes:
         raise Unavailable
     bare = without_padding(window, pad)
     [y] = operator(b, bare, FORMS[form](b, b.x, pad), operands)
     return [_rescaled(b, y, window, pad, form, stored) if window.op == "AveragePool" else y]
+
+
+def counted_moved_out(
+    form: str, b: Builder, window: Window, operands: Sequence[ir.Value | None]
+) -> Sequence[ir.Value]:
+    if not window.counts_padding or any(span.same for span in window.spans):
+        raise Unavailable
+    pad = replace(_pad(window, [(span.begin, span.end) for span in window.spans]), fill=window.fill)
+    if not pad.axes or not _overhangs(window):
+        raise Unavailable
+    ends = []
+    for span in window.spans:
+        if (amounts := _constant_amounts(span, even=False)) is None:
+            raise Unavailable
+        ends.append(max(amounts[1] - span.end, 0))
+    rest = window.with_pads([0] * len(ends) + ends, pad.output_shape, count_include_pad=None)
+    return operator(b, rest, FORMS[form](b, b.x, pad), operands)
 
 
 def cropped_after(
@@ -132,6 +155,10 @@ WINDOW_FORMS: dict[str, Write] = {
     "Slice/Concat before it, and a count of its divisors": functools.partial(
         moved_out, Mode.CONSTANT, "Slice/Concat", stored=False
     ),
+    **{
+        f"{form} before it for what it counts": functools.partial(counted_moved_out, form)
+        for form in ("Pad", "Slice/Concat")
+    },
     "Slice after it": cropped_after,
     **{
         f"{form} before it and Slice after": functools.partial(cropped_after, grown=form)
@@ -148,7 +175,7 @@ def repairs() -> Iterator[str]:
 def build(
     name: str, window: Window, operands: tuple[bool, ...], opset: int, around: Surroundings
 ) -> Form | None:
-    b, others = builder(window, operands, opset)
+    b, others = builder(window, operands, opset, around.quantised)
     try:
         model = b.finish(*WINDOW_FORMS[name](b, window, others))
     except (Unavailable, Undefined):
@@ -158,10 +185,10 @@ def build(
 
 
 def builder(
-    window: Window, operands: Sequence[bool], opset: int
+    window: Window, operands: Sequence[bool], opset: int, quantised: Quantised | None = None
 ) -> tuple[Builder, list[ir.Value | None]]:
     """`operands` says which of the inputs after the first the node has. Each is `operandN`."""
-    b = Builder(opset, window.dtype, window.shape)
+    b = Builder(opset, window.dtype, window.shape, quantised=quantised)
     weight = 3 if window.op == "QLinearConv" else 1
     return b, [
         b.input(f"operand{i}", None, window.weight if i == weight else None) if is_given else None
@@ -195,7 +222,9 @@ def operator(
     attributes = {k: [*v] if isinstance(v, tuple) else v for k, v in window.attributes}
     if b.opset < 7 and attributes.pop("count_include_pad", 0):
         raise Unavailable
-    node = b.node(window.op, [x, *operands], attributes, outputs=1 + window.gives_indices)
+    node = b.node(
+        window.op_type, [x, *operands], attributes, window.domain, 1 + window.gives_indices
+    )
     b.main_node = b.main_node or node
     return node.outputs
 
@@ -280,7 +309,7 @@ def _rescaled(
     """Correct the averages `y`, which were divided by the whole kernel, to the true divisors."""
     if window.counts_padding and not _overhangs(window):
         return y
-    if window.dtype is None:
+    if window.dtype is None or window.dtype.kind in "iu":
         raise Unavailable
     sizes, bare = tuple(span.size or 0 for span in window.spans), without_padding(window, pad)
     if stored and 0 < math.prod(sizes) <= _MOST_STORED * math.prod(

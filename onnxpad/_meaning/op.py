@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from onnxpad._meaning.pad import Pad, Shape
+from onnxpad._meaning.quantisation import Quantised
 from onnxpad._meaning.window import Window
 
 CUSTOM_DOMAIN = "onnxpad"
@@ -18,6 +19,9 @@ class Trait(Enum):
     IN_FUNCTION = auto()
     MADE_BY_TORCH = auto()  # the model's producer_name says so
     CONSTANT_DATA = auto()
+    QUANTISED = auto()  # its data is integers that stand for floats, or floats from such integers
+    SIGNED = auto()  # those integers are int8
+    RESCALED = auto()  # it leaves with another scale or zero point than it came with, or in float
     # How a Pad is spelled.
     AMOUNTS_ATTRIBUTE = auto()
     AXES = auto()
@@ -28,6 +32,7 @@ class Trait(Enum):
     MISTYPED_FILL = auto()
     # What is around a Pad.
     BESIDE_TRANSPOSE = auto()
+    BEFORE_A_PAIR = auto()
     FEEDS_CONV_WEIGHT = auto()
     MUST_TAKE_EMPTY = auto()  # it would stand for nodes that take an empty batch
     # Slice, Concat and Gather.
@@ -41,9 +46,16 @@ class Trait(Enum):
     INNER_AXIS = auto()  # any axis but the last
     CHANNEL_AXIS = auto()  # the second of four
     JOINS_A_CONSTANT = auto()
+    CROPS_THE_BEGINNING = auto()  # a Slice that is no part of a border
+    # Convolutions and pools.
+    UNPAIRED = auto()  # its output was quantised at once, and in this form is not
 
 
-OF_THE_PLACE = frozenset({Trait.IN_FUNCTION, Trait.MADE_BY_TORCH, Trait.CONSTANT_DATA})
+OF_THE_PLACE = frozenset({Trait.IN_FUNCTION, Trait.MADE_BY_TORCH, Trait.CONSTANT_DATA}) | {
+    Trait.QUANTISED,
+    Trait.SIGNED,
+    Trait.RESCALED,
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +64,16 @@ class Surroundings:
 
     traits: frozenset[Trait] = frozenset()
     readers: frozenset[Window] = frozenset()
+    quantised: Quantised | None = None
 
     def __or__(self, other: Surroundings) -> Surroundings:
-        return Surroundings(self.traits | other.traits, self.readers | other.readers)
+        both = self.traits | other.traits, self.readers | other.readers
+        return Surroundings(*both, self.quantised or other.quantised)
+
+    @property
+    def place(self) -> Surroundings:
+        """Without the neighbours."""
+        return Surroundings(self.traits & OF_THE_PLACE, quantised=self.quantised)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,10 @@ from onnxpad._meaning.pad import LONGEST, Array, Pad, Shape
 POOLS = ("MaxPool", "AveragePool", "LpPool")
 INTEGER_CONVS = ("ConvInteger", "QLinearConv")
 CONVS = ("Conv", *INTEGER_CONVS)
-OPERATORS = (*CONVS, "ConvTranspose", *POOLS)
+ORT_DOMAIN = "com.microsoft"
+ORT_OPERATORS = {"QLinearAveragePool": "AveragePool", "FusedConv": "Conv"}
+"""onnxruntime's own operators, and the standard ones whose windows they have."""
+OPERATORS = (*CONVS, "ConvTranspose", *POOLS, *ORT_OPERATORS)
 PADDING = ("pads", "auto_pad", "ceil_mode", "count_include_pad", "output_shape")
 """The attributes that say how an operator pads."""
 
@@ -113,7 +116,7 @@ class Window:
     `fill` is the element that its own padding acts as, encoded as a Pad's is.
     """
 
-    op: str
+    op_type: str
     attributes: tuple[tuple[str, Any], ...]
     spans: tuple[Span, ...]
     dtype: np.dtype[Any] | None
@@ -121,6 +124,15 @@ class Window:
     weight: Shape | None = None
     fill: bytes | None = b""
     gives_indices: bool = False
+
+    @property
+    def op(self) -> str:
+        """The standard operator whose windows it has."""
+        return ORT_OPERATORS.get(self.op_type, self.op_type)
+
+    @property
+    def domain(self) -> str:
+        return domain_of(self.op_type)
 
     def get(self, name: str, default: Any = None) -> Any:
         return dict(self.attributes).get(name, default)
@@ -144,7 +156,7 @@ class Window:
         """A copy with other attributes, or for an input of another `shape`. None removes one."""
         given = {k: v for k, v in (dict(self.attributes) | changes).items() if v is not None}
         min_length = [span.min_length for span in self.spans]
-        new = read(self.op, given, self.dtype, shape or self.shape, self.weight, min_length)
+        new = read(self.op_type, given, self.dtype, shape or self.shape, self.weight, min_length)
         return replace(new, fill=self.fill, gives_indices=self.gives_indices)
 
     def with_pads(self, pads: Sequence[int], shape: Shape | None = None, **changes: Any) -> Window:
@@ -173,6 +185,10 @@ class Window:
         return unpadded.changed(pad.shape, auto_pad=auto, pads=tuple(pads), **counts)
 
 
+def domain_of(op_type: str) -> str:
+    return ORT_DOMAIN if op_type in ORT_OPERATORS else ""
+
+
 def read(
     op: str,
     given: Mapping[str, Any],
@@ -186,6 +202,8 @@ def read(
         raise Undefined("its attributes are set by the callers of its function")
     if not all(isinstance(value, int | float | str | Sequence) for value in given.values()):
         raise Undefined("its attributes are malformed")
+    if given.get("channels_last"):
+        raise Undefined("it takes its channels last")
     kernel = given.get("kernel_shape", (weight or ())[2:])
     rank = len(kernel) if isinstance(kernel, Sequence) else 0
     if not rank or None in kernel:

@@ -13,18 +13,28 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxpad._analysis import quantisation, symbols
+from onnxpad._analysis import symbols
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Patch
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.pad import Mode
-from onnxpad._meaning.window import CONVS, LOWER, POOLS, UPPER, Span, Undefined, Window
+from onnxpad._meaning.quantisation import PAIR
+from onnxpad._meaning.window import (
+    CONVS,
+    LOWER,
+    ORT_OPERATORS,
+    POOLS,
+    UPPER,
+    Span,
+    Undefined,
+    Window,
+)
 from onnxpad._passes.windows import write_window
 from onnxpad._read.pads import stays_representable
 from onnxpad._read.site import PadSite
-from onnxpad._read.windows import window_of
+from onnxpad._read.windows import is_window, window_of
 
-_CONSUMERS = (*CONVS, "AveragePool", "MaxPool")
+_CONSUMERS = (*CONVS, "AveragePool", "MaxPool", *ORT_OPERATORS)
 
 
 class _Refusal(Exception):
@@ -67,7 +77,7 @@ def refusal(site: PadSite, facts: Facts) -> NotFused | None:
 def _redundant_pair(site: PadSite, facts: Facts) -> tuple[ir.Node, ...]:
     """The Quantize and Dequantize that alone read the pad, if they change none of its values."""
     params, value, pair = facts.quantisation_of(site.source), site.output, list[ir.Node]()
-    for op in quantisation.OPS if stays_representable(params, site.pad) else ():
+    for op in PAIR if stays_representable(params, site.pad) else ():
         readers = [node for node, _ in value.uses()]
         if [(n.op_type, facts.quantisation(n)) for n in readers] != [
             (op, params)
@@ -86,7 +96,7 @@ def _consumers(site: PadSite, facts: Facts) -> list[ir.Node]:
     if not site.is_one_pad or site.pad.mode is not Mode.CONSTANT:
         return []
     uses = _padded_value(site, facts).uses()
-    return [n for n, i in uses if n.op_type in _CONSUMERS and not (i or n.domain)]
+    return [n for n, i in uses if n.op_type in _CONSUMERS and is_window(n) and not i]
 
 
 def _fuse(site: PadSite, facts: Facts) -> dict[ir.Node, Window]:

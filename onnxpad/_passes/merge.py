@@ -34,7 +34,7 @@ def propose(site: PadSite, context: Context, goal: Goal) -> Iterator[Patch]:
             first,
             nodes=(first.last, *both.nodes),
             pad=pad,
-            around=site.around | Surroundings(before),
+            around=first.around.place | site.around | Surroundings(before),
         )
     if both is not site:
         for form in forms(both, context.facts, goal):

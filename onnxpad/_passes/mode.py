@@ -3,6 +3,8 @@
 - A pad, in any spelling, takes the mode. If it crops too, it does so afterwards.
 - A convolution or a pool has its padding on those axes moved out into such a pad.
 - A ConvTranspose or a Resize gets as many elements more as it can reach, and a longer crop.
+
+What was quantised stays so, and there a zero is the zero point.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from onnxpad._edit.names import EDITED, TO_MULTIPLE
 from onnxpad._edit.patch import Fragment, Replacement
 from onnxpad._files.convert import all_nodes, name_of
 from onnxpad._forms import windows
+from onnxpad._forms.catalogue import pad_builder
 from onnxpad._forms.pad_node import pad_and_slice
 from onnxpad._forms.small_graph import END, Builder, Unavailable, crop, resized, split
 from onnxpad._meaning.pad import Axis, Mode, Pad
@@ -31,6 +34,7 @@ from onnxpad._passes import rewrite
 from onnxpad._passes import windows as window_pass
 from onnxpad._passes.context import Context
 from onnxpad._read.axes import RESIZES, Axes, InputAxis
+from onnxpad._read.describe import past_a_pair, quantised_between
 from onnxpad._read.site import PadSite, Site
 from onnxpad._read.windows import is_window, window_of
 
@@ -145,9 +149,9 @@ class _Changer:
             )
         ):
             return None
-        b = Builder(self._facts.opset, pad.dtype, pad.shape, pad.amounts)
+        b = pad_builder(pad, self._facts.opset, site.around)
         ours = [axis for axis in pad.axes if axis.index in mine]
-        y = self._grown(b, b.x, pad.with_axes(split(axis)[0] for axis in ours))
+        y = self._grown(b, site.source, pad.with_axes(split(axis)[0] for axis in ours))
         rest = resized(pad, [replace(axis, size=None) for axis in ours])
         y = _padded(b, crop(b, y, ours), rest.with_axes(a for a in pad.axes if a not in ours))
         return Border(replace_pad(site, b.finish(y), self._context), mine)
@@ -157,30 +161,31 @@ class _Changer:
         return origin is not None and origin.axis in self._axes.spatial
 
     def _window(self, node: ir.Node, window: Window) -> Border | None:
-        b, operands = windows.builder(
-            window, [*map(bool, self._facts.inputs(node)[1:])], self._facts.opset
-        )
+        x, *others = self._facts.inputs(node)
+        assert x is not None
+        quantised = quantised_between(x, node.outputs[0], self._facts)
+        b, operands = windows.builder(window, [*map(bool, others)], self._facts.opset, quantised)
         is_transposed = window.op == "ConvTranspose"
         pad = windows.reach_beyond(window) if is_transposed else windows.as_pad(b, window)
-        indices, x = [axis.index for axis in pad.axes], node.inputs[0]
+        indices = [axis.index for axis in pad.axes]
         if not (mine := self._among(x, indices, is_spatial=len(window.spans) >= self._rank)):
             return None
         if window.gives_indices:
             raise _Left("the indices that it returns would change")
         moved = pad.with_axes(axis for axis in pad.axes if axis.index in mine)
-        y = self._grown(b, b.x, moved)
+        y = self._grown(b, x, moved)
         if is_transposed:
             bare = windows.cropping(window, moved)
         else:
-            others = [axis for axis in pad.axes if axis.index not in mine]
-            open_ended = pad.with_axes(axis for axis in others if not axis.constant)
+            rest = [axis for axis in pad.axes if axis.index not in mine]
+            open_ended = pad.with_axes(axis for axis in rest if not axis.constant)
             overhangs = any(s.ceil for i, s in enumerate(window.spans, 2) if i not in mine)
             if window.op == "AveragePool" and (
                 overhangs if window.counts_padding else open_ended.axes
             ):
                 raise _Left("its average on the other axes would change")
             y = _padded(b, y, replace(open_ended, fill=window.fill))
-            stated: Any = pad.with_axes(axis for axis in others if axis.constant).amounts
+            stated: Any = pad.with_axes(axis for axis in rest if axis.constant).amounts
             rank = len(window.shape)
             bare = window.with_pads([*stated[2:rank], *stated[rank + 2 :]], (None,) * rank)
         outputs = windows.operator(b, bare, y, operands)
@@ -219,7 +224,16 @@ class _Changer:
         return Border(change, mine, scales, assumes_multiple=not is_steady)
 
     def _grown(self, b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
-        return _padded(b, x, replace(pad, mode=self._mode, fill=b""))
+        """Pad the builder's input, which stands for `x`, in the new mode."""
+        return _padded(b, b.x, in_mode(pad, self._mode, x, self._facts))
+
+
+def in_mode(pad: Pad, mode: Mode, x: ir.Value, facts: Facts) -> Pad:
+    """The pad of `x` in another mode. Constant mode fills with what stands for zero in `x`."""
+    fill = facts.zero_of(x) if mode is Mode.CONSTANT else b""
+    if fill is None:
+        raise _Left("its zero point is not one constant")
+    return replace(pad, mode=mode, fill=fill)
 
 
 def replace_pad(site: PadSite, model: ir.Model, context: Context) -> Replacement:
@@ -245,19 +259,17 @@ def extend_resize(
     x, given = node.inputs[0], facts.attributes(node)
     assert x is not None
     fact, margins = facts[x], _margins(scales, support)
-    b, rank = (
-        Builder(facts.opset, fact.dtype.numpy() if fact.dtype else None, fact.shape),
-        len(fact.dims or ()),
-    )
+    dtype, rank = fact.dtype.numpy() if fact.dtype else None, len(fact.dims or ())
+    b = Builder(facts.opset, dtype, fact.shape, (), quantised_between(x, node.outputs[0], facts))
     cuts = {i: int(margins[i] * scale) for i, scale in scales.items()}
-    pad = Pad(mode, None, (None,) * rank, ())
+    pad = in_mode(Pad(mode, dtype, (None,) * rank, ()), mode, x, facts)
     y = _padded(b, b.x, pad.with_axes(Axis(i, None, n, n) for i, n in margins.items()))
     inputs = {f"in{i}": value for i, value in enumerate(facts.inputs(node)) if i and value}
     operands = [y, *(v and b.input(f"in{i}") for i, v in enumerate(facts.inputs(node)) if i)]
     if _has_sizes(node, facts):
         listed = (axis % rank for axis in given.get("axes", range(rank)))
         operands[3] = b.op("Add", operands[3], int64s(2 * cuts.get(i, 0) for i in listed))
-    main = b.node(node.op_type, operands, given)
+    b.main_node = main = b.node(node.op_type, operands, given)
     y = b.slice(main.outputs[0], [(i, n, -n or END) for i, n in cuts.items()])
     return Replacement(node, Fragment(b.finish(y).graph, {"x": x, **inputs}, main, EDITED))
 
@@ -272,8 +284,9 @@ def _margins(scales: Mapping[int, Fraction], support: int) -> dict[int, int]:
 
 def _is_cropped(node: ir.Node, cuts: Mapping[int, int], facts: Facts) -> bool:
     """Whether the node's only reader crops at least `cuts` from both ends of those axes."""
-    readers = [reader for reader, _ in node.outputs[0].uses()]
-    if [n.op_type for n in readers] != ["Slice"] or node.outputs[0].is_graph_output():
+    y = past_a_pair(node.outputs[0])
+    readers = [reader for reader, _ in y.uses()]
+    if [n.op_type for n in readers] != ["Slice"] or y.is_graph_output():
         return False
     contents = [facts[value].content for value in readers[0].inputs]
     try:

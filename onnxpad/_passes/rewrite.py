@@ -15,14 +15,19 @@ import onnx_ir as ir
 from onnxpad._analysis.symbols import bounds
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Action, Operand, Patch
-from onnxpad._forms.catalogue import CUSTOM_OP, PAD_NODE_FORMS, Form, build, names_for
-from onnxpad._forms.quantised import with_pairs
+from onnxpad._forms.catalogue import (
+    CUSTOM_FORMS,
+    INTEGER_FORMS,
+    PAD_NODE_FORMS,
+    Form,
+    build,
+    names_for,
+)
 from onnxpad._forms.small_graph import reads
 from onnxpad._meaning.op import Surroundings, Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes.amounts import scalar
 from onnxpad._passes.context import Context, Goal, leave
-from onnxpad._read.pads import stays_representable
 from onnxpad._read.site import PadSite
 
 
@@ -36,7 +41,7 @@ def propose(site: PadSite, context: Context, goal: Goal) -> Iterator[Patch]:
                 yield patch
         return
     for form in forms(site, context.facts, goal):
-        if form.name not in (CUSTOM_OP, *PAD_NODE_FORMS):
+        if form.name not in (*CUSTOM_FORMS, *PAD_NODE_FORMS):
             break
         if len(form.model.graph) == 1 or len(form.model.graph) < len(site.nodes):
             yield as_patch(site, form, context)
@@ -53,7 +58,9 @@ def forms(site: PadSite, facts: Facts, goal: Goal) -> Iterator[Form]:
     fuses_away = (pad.mode, pad.fill) == (Mode.CONSTANT, b"")
     fuses_away &= any(window.op == "Conv" for window in beyond.readers)
     if goal.custom_op and not fuses_away and Trait.CONSTANT_DATA not in beyond.traits:
-        names.insert(0, CUSTOM_OP)
+        names = [*CUSTOM_FORMS, *names]
+    if goal.is_cautious or not all(target.runtime.pads_integers for target in goal.targets):
+        names = [name for name in names if name not in INTEGER_FORMS]
     return filter(None, (build(name, pad, facts.opset, beyond) for name in names))
 
 
@@ -87,19 +94,9 @@ def bind(
 
 def as_patch(site: PadSite, form: Form, context: Context) -> Patch:
     inputs, needs_first = bind(site, form.model, context)
-    action: Action = "custom_op" if form.name == CUSTOM_OP else "decomposed"
+    action: Action = "custom_op" if form.name in CUSTOM_FORMS else "decomposed"
     if form.name in PAD_NODE_FORMS:
         action = "simplified" if all(map(is_pad, site.nodes)) else "recognised"
-    params, readers = (
-        context.facts.quantisation_of(site.source),
-        [node for node, _ in site.output.uses()],
-    )
-    if (
-        params
-        and stays_representable(params, site.pad)
-        and all(context.facts.quantisation(n) == params for n in readers)
-    ):
-        form = with_pairs(form, params)
     replacements = {site.last: form.fragment(inputs, site.last)}
     patch = Patch(action, f"Rewritten as {form.name}.", form.ops, replacements)
     return replace(patch, needs_first=needs_first, min_length=form.min_length)

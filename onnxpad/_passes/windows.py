@@ -10,7 +10,7 @@ from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Fragment, Operand, Patch
 from onnxpad._forms import windows
 from onnxpad._forms.small_graph import reads
-from onnxpad._meaning.op import OF_THE_PLACE, Op, Surroundings
+from onnxpad._meaning.op import Op, Surroundings
 from onnxpad._meaning.window import Window
 from onnxpad._passes.amounts import scalar
 from onnxpad._passes.context import leave
@@ -38,8 +38,7 @@ def write_window(
 ) -> tuple[Fragment, tuple[Op, ...]] | None:
     """The form `name` of `window`, to read `x` and the other inputs of `node` in its place."""
     operands = facts.inputs(node)[1:]
-    place = Surroundings(around.traits & OF_THE_PLACE)
-    form = windows.build(name, window, tuple(map(bool, operands)), facts.opset, place)
+    form = windows.build(name, window, tuple(map(bool, operands)), facts.opset, around.place)
     if form is None:
         return None
     return form.fragment(bind(form.model, window, node, x, facts), node), form.ops

@@ -17,6 +17,7 @@ _HARMS = {
     Effect.REFUSED: "refused",
     Effect.NOT_PORTABLE: "not_portable",
     Effect.LEAVES_ACCELERATOR: "off_accelerator",
+    Effect.RUNS_IN_FLOAT: "in_float",
     Effect.SLOW: "slow",
 }
 
@@ -31,7 +32,13 @@ class Cost(NamedTuple):
     wrong_when_short: int = 0
     refused_when_short: int = 0
     off_accelerator: int = 0
+    in_float: int = 0
     slow: int = 0
+
+    @property
+    def is_a_fault(self) -> bool:
+        """Whether it is more than a loss of speed."""
+        return any(self._replace(in_float=0, slow=0))
 
 
 def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) -> Cost:
@@ -43,8 +50,10 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
     def harm(objection: Objection) -> str | None:
         if objection.limit in standard.LIMITS:
             return "illegal"
-        if objection.limit.effect is Effect.SLOW and _was_slow(site, objection.target, goal):
-            return None  # no other standard form is known to be faster
+        if objection.limit.stays and _was_slow(site, objection.target, goal):
+            return None
+        if objection.limit.effect is Effect.SLOW and goal.is_cautious:
+            return None  # no other runtime is put at risk for the speed of one
         if not objection.only_refuses_some:
             return _HARMS[objection.limit.effect]
         is_old = objection.op.pad is not None or not patch.replacements

@@ -43,8 +43,9 @@ class Fault:
         return "short-input" if self.first.only_refuses_some else self.first.limit.code
 
     def remaining(self, *, fix_helps: bool = False) -> Finding:
-        if self.first.limit.effect is Effect.SLOW:
-            return kinds.SLOW_PAD(self.site.label, self.targets, cause=self.cause)
+        if (limit := self.first.limit).effect is Effect.SLOW:
+            slow = kinds.SLOW_PAD_STAYS if limit.stays else kinds.SLOW_PAD
+            return slow(self.site.label, self.targets, cause=self.cause)
         minimum = lengths.to_avoid(self.site, self.first)
         remedy = kinds.RUN_FIX if fix_helps else kinds.NO_FORM_HELPS
         if self.first.only_refuses_some:

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.names import origin
 from onnxpad._edit.patch import Patch
+from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._passes import fuse, merge, remove_empty, rewrite, windows
 from onnxpad._passes.context import Context, Goal, leave
 from onnxpad._plan import caution
@@ -139,7 +140,8 @@ class Planner:
         is_new = isinstance(site, PadSite) and site.pad.mode is self._goal.new_mode
         # No form with run-time amounts but a Pad is read back, so it could not be edited again.
         is_new = is_new and isinstance(site, PadSite) and site.pad.has_constant_amounts
-        return any(unchanged.cost) or (is_new and site.is_one_pad and caution.fails_elsewhere(site))
+        is_new = is_new and site.is_one_pad and caution.fails_elsewhere(site)
+        return unchanged.cost.is_a_fault or is_new
 
     def _least_harmful(self, unchanged: Choice, patches: Iterable[Patch]) -> Choice:
         site, choices = unchanged.site, list[Choice]()
@@ -150,7 +152,7 @@ class Planner:
                 if not any(choices[-1].cost):
                     break
         # The custom op stays only if the user asks for it, or if nothing else can be written.
-        if not choices or (not site.last.domain and all(any(c.cost) for c in choices)):
+        if not choices or (site.last.domain != CUSTOM_DOMAIN and all(any(c.cost) for c in choices)):
             choices.append(unchanged)
         while (best := min(choices, key=lambda choice: choice.cost)).from_trials is None:
             choices[choices.index(best)] = self._try(best)

@@ -25,7 +25,7 @@ from onnxpad._read.site import PadSite, Site
 from onnxpad._report import Finding
 from onnxpad._targets import Objection, Target, objections_to
 from onnxpad._targets.conditions import OVERSIZE_REFLECT, min_safe_length
-from onnxpad._targets.limit import Applies
+from onnxpad._targets.limit import Applies, Effect
 
 _GAINS = {
     "recognised": "one Pad",
@@ -113,6 +113,8 @@ def _harm_elsewhere(plan: Plan, goal: Goal) -> Iterator[Finding]:
 def _on_a_rewrite(choice: Choice, ops: Sequence[Op], goal: Goal) -> Iterator[Finding]:
     """Say at which lengths the patch differs from the site. `ops` stand for it in the end."""
     site, label = choice.site, choice.site.label
+    in_float = (o for o in choice.objections if o.limit.effect is Effect.RUNS_IN_FLOAT)
+    yield from (fault.remaining() for fault in faults(site, in_float))
     if length := choice.patch.min_length:
         yield kinds.WRONG_WHEN_SHORT(label, goal.targets, minimum=lengths.for_axis(site, length))
     elif length := caution.assumed_length(site):

@@ -135,7 +135,10 @@ def would_wrap(site: PadSite, goal: Goal, opset: int) -> bool:
     """Whether the table has no objection to a wrap Pad for this site."""
     form = build("Pad and Slice", site.pad, opset, rewrite.around(site))
     wraps = form is not None and any(op.pad and op.pad.mode is Mode.WRAP for op in form.ops)
-    return form is not None and wraps and not objections_to(form.ops, goal.targets)
+    limits = (
+        objection.limit for objection in objections_to(form.ops if form else (), goal.targets)
+    )
+    return wraps and all(limit.effect is Effect.SLOW and not limit.stays for limit in limits)
 
 
 def _at_opset(source: Source, goal: Goal, opset: int, trials: Trials | None) -> Plan:

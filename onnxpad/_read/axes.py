@@ -23,6 +23,7 @@ import onnx_ir as ir
 from onnxpad._analysis import folding
 from onnxpad._analysis.constraints import ROUND_LENGTH
 from onnxpad._analysis.inference import Fact
+from onnxpad._analysis.operators import as_standard
 from onnxpad._analysis.values import Facts, axis_name
 from onnxpad._files.convert import subgraphs
 from onnxpad._read.site import PadSite
@@ -157,19 +158,15 @@ class Axes:
         return [self._layout(value) for value in graph.outputs]
 
     def _output(self, node: ir.Node, y: ir.Value) -> _Layout:
-        op, given, shape = node.op_type, self.sized.attributes(node), self._shape(y)
-        x = self._layout(self._sources.get(y, node.inputs[0]))
+        (op, inputs), given, shape = as_standard(node), self.sized.attributes(node), self._shape(y)
+        x = self._layout(self._sources.get(y, inputs[0]))
         if op == "Concat" and y not in self._sources:
-            x = max(
-                map(self._layout, node.inputs), key=lambda own: sum(map(bool, map(_origin, own)))
-            )
+            x = max(map(self._layout, inputs), key=lambda own: sum(map(bool, map(_origin, own))))
         resized = functools.partial(_resized, x, shape)
         if y in self._sources or op in _KEEP_THE_ORDER:
             return resized({})
         if op in _REARRANGE:
-            before = [
-                self._shape(value) for value in (node.inputs if op == "Concat" else node.inputs[:1])
-            ]
+            before = [self._shape(value) for value in (inputs if op == "Concat" else inputs[:1])]
             moved = (
                 i for i, n in enumerate(shape) if any(own[i : i + 1] != (n,) for own in before)
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from onnxpad._analysis import folding, symbols
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._meaning.op import CUSTOM_PAD, OF_THE_PLACE, Op, Surroundings, Trait
 from onnxpad._meaning.pad import LONGEST, Array, RunTime, decode_fill
+from onnxpad._meaning.quantisation import DEQUANTISE, PAIR, Quantised
 from onnxpad._meaning.window import OPERATORS
 from onnxpad._read import pads
 from onnxpad._read.site import Site
@@ -49,6 +50,9 @@ def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -
     name = None if dtype is None else dtype.numpy().name
     traits = beyond.traits & OF_THE_PLACE
     if (window := window_of(node, facts)) is not None:
+        is_scaled = any(reader.op_type in ("Mul", "Div") for reader, _ in node.outputs[0].uses())
+        if beyond.quantised and beyond.quantised.after and is_scaled:
+            traits |= {Trait.UNPAIRED}
         return Op(node.op_type, facts.opset, name, window.shape, traits, window=window)
     if not is_pad(node):
         traits |= {*_movement_traits(node, facts)}
@@ -73,10 +77,46 @@ def around(site: Site, facts: Facts) -> Surroundings:
         Trait.MADE_BY_TORCH: facts.model.producer_name == "pytorch",
         Trait.CONSTANT_DATA: facts.is_constant(site.source),
     }
-    surroundings = Surroundings(frozenset(trait for trait, holds in place.items() if holds))
+    if quantised := quantised_between(site.source, site.output, facts):
+        place[Trait.QUANTISED] = True
+        place[Trait.SIGNED] = quantised.before.dtype == np.int8
+        place[Trait.RESCALED] = quantised.after != quantised.before
+    traits = frozenset(trait for trait, holds in place.items() if holds)
+    surroundings = Surroundings(traits, quantised=quantised)
     if site.last.op_type in OPERATORS:
         return surroundings
     return surroundings | _neighbours(site.source, site.output, facts)
+
+
+def quantised_between(x: ir.Value, y: ir.Value, facts: Facts) -> Quantised | None:
+    """How the data of the nodes from `x` to `y` is quantised. Weights do not count."""
+    maker = x.producer()
+    stored = maker.inputs[0] if maker and maker.op_type == DEQUANTISE else x
+    if (before := facts.quantisation_of(x)) is None or not stored or facts.is_constant(stored):
+        return None
+    if facts[y].dtype != ir.DataType.FLOAT:
+        return Quantised(before, facts.quantisation_of(y))
+    readers = [node for node, _ in y.uses() if node.op_type != "Shape"]
+    after = {facts.quantisation(node) for node in readers}
+    return Quantised(before, after.pop() if len(after) == 1 and not y.is_graph_output() else None)
+
+
+def ops_of(
+    nodes: Iterable[ir.Node], facts: Facts, beyond: Surroundings, end: ir.Value
+) -> tuple[Op, ...]:
+    """Describe the nodes. Pairs are told by the traits of the others."""
+    return tuple(describe(node, facts, beyond, end) for node in nodes if node.op_type not in PAIR)
+
+
+def past_a_pair(value: ir.Value) -> ir.Value:
+    """What a pair makes of the value, if only that pair reads it. Otherwise the value itself."""
+    current = value
+    for op_type in PAIR:
+        readers = [node for node, _ in current.uses()]
+        if [node.op_type for node in readers] != [op_type] or current.is_graph_output():
+            return value
+        current = readers[0].outputs[0]
+    return current
 
 
 def readers_of(value: ir.Value, facts: Facts) -> list[ir.Node]:
@@ -87,7 +127,9 @@ def _neighbours(source: ir.Value | None, output: ir.Value, facts: Facts) -> Surr
     traits, readers = set(), set()
     if source is not None and (producer := source.producer()) and producer.op_type == "Transpose":
         traits.add(Trait.BESIDE_TRANSPOSE)
-    for reader, index in (use for alias in _aliases(output, facts) for use in alias.uses()):
+    if (paired := past_a_pair(output)) is not output:
+        traits.add(Trait.BEFORE_A_PAIR)
+    for reader, index in (use for alias in _aliases(paired, facts) for use in alias.uses()):
         if reader.op_type == "Transpose":
             traits.add(Trait.BESIDE_TRANSPOSE)
         elif index and reader.op_type == "Conv":
@@ -170,7 +212,8 @@ def _slice_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
         sizes = [shape[axis] if shape else None for axis, *_ in cuts]
     except folding.CANNOT_FOLD:
         return
-    feeds_more = any(reader.op_type in ("Slice", "Concat") for reader, _ in node.outputs[0].uses())
+    readers = (reader for reader, _ in past_a_pair(node.outputs[0]).uses())
+    feeds_more = any(reader.op_type in ("Slice", "Concat") for reader in readers)
     for size, (_, start, stop, step) in zip(sizes, cuts, strict=True):
         if abs(step) > 1:
             yield Trait.STRIDED
@@ -179,3 +222,5 @@ def _slice_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
             yield Trait.WHOLE_FLIP if from_end else Trait.PARTIAL_FLIP
         elif size is None and (start, stop) == (1, -1) and feeds_more:
             yield Trait.MAY_CUT_NOTHING
+        if step > 0 and start != 0 and not feeds_more:
+            yield Trait.CROPS_THE_BEGINNING

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis.folding import INDEX_BITS
-from onnxpad._analysis.quantisation import Quantisation
 from onnxpad._analysis.symbols import Integer, Symbol, bounds
 from onnxpad._analysis.values import Facts
 from onnxpad._files.convert import label
@@ -26,6 +25,7 @@ from onnxpad._meaning.pad import (
     encode_fill,
     why_invalid,
 )
+from onnxpad._meaning.quantisation import Quantisation
 from onnxpad._read.site import PadSite, Site
 from onnxpad._report import OnnxPadError, printable
 

@@ -24,6 +24,7 @@ from onnxpad._analysis.values import Facts
 from onnxpad._edit.names import MARK
 from onnxpad._files.convert import name_of
 from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad, Shape
+from onnxpad._meaning.quantisation import PAIR
 from onnxpad._read import segments
 from onnxpad._read.constant_blocks import Blocks
 from onnxpad._read.describe import data_inputs
@@ -132,7 +133,7 @@ class _Search:
 
     def _pairs_are_idle(self, source: ir.Value, nodes: list[ir.Node], pad: Pad) -> bool:
         """Whether no Quantize or Dequantize among the nodes changes a value."""
-        facts, between = self._facts, [node for node in nodes if node.op_type in quantisation.OPS]
+        facts, between = self._facts, [node for node in nodes if node.op_type in PAIR]
         if not between:
             return True
         params, is_float = (
@@ -173,7 +174,8 @@ class _Search:
 
 
 def _moves_data(node: ir.Node) -> bool:
-    return node.op_type in MOVES and not node.domain and len(node.outputs) == 1
+    is_known = not node.domain or quantisation.is_of_a_pair(node)
+    return node.op_type in MOVES and is_known and len(node.outputs) == 1
 
 
 def _ends_a_form(node: ir.Node) -> bool:

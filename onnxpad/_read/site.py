@@ -10,6 +10,7 @@ from onnxpad._analysis.symbols import Integer
 from onnxpad._analysis.values import is_pad
 from onnxpad._meaning.op import Op, Surroundings
 from onnxpad._meaning.pad import Pad
+from onnxpad._meaning.quantisation import Quantised
 from onnxpad._meaning.window import Window
 
 
@@ -36,6 +37,10 @@ class Site:
     @property
     def output(self) -> ir.Value:
         return self.last.outputs[0]
+
+    @property
+    def quantised(self) -> Quantised | None:
+        return self.around.quantised
 
     @property
     def is_one_pad(self) -> bool:

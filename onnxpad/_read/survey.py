@@ -15,8 +15,9 @@ from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.names import MARK, site_label
 from onnxpad._files.convert import all_nodes, name_of
 from onnxpad._files.weights import Weights
+from onnxpad._meaning.quantisation import PAIR
 from onnxpad._read import pads, symmetric, windows
-from onnxpad._read.describe import around, data_inputs, data_nodes, describe
+from onnxpad._read.describe import around, data_inputs, data_nodes, ops_of
 from onnxpad._read.recognise import recognise
 from onnxpad._read.site import PadSite, Site
 
@@ -64,7 +65,9 @@ def _our_other_nodes(nodes: Sequence[ir.Node], taken: set[ir.Node]) -> Iterator[
         if MARK in name_of(node) and node.inputs and node.inputs[0] and node.outputs:
             groups[node.graph, site_label(node)].append(node)
     for group in groups.values():
-        if rest := [n for n in data_nodes(group, group[-1].outputs[0]) if n not in taken]:
+        rest = [n for n in data_nodes(group, group[-1].outputs[0]) if n not in taken]
+        if places := [i for i, node in enumerate(rest) if node.op_type not in PAIR]:
+            rest = rest[places[0] : places[-1] + 1]  # a pair at either end is a neighbour
             made = {node.outputs[0] for node in group}
             outside = [v for node in rest for v in data_inputs(node) if v not in made]
             computed = [v for v in outside if not v.is_initializer()]
@@ -74,6 +77,6 @@ def _our_other_nodes(nodes: Sequence[ir.Node], taken: set[ir.Node]) -> Iterator[
 def _describe_site(site: Site, facts: Facts) -> Site:
     beyond = around(site, facts)
     moving = data_nodes(site.nodes, site.output) if isinstance(site, PadSite) else site.nodes
-    ops = tuple(describe(node, facts, beyond, site.output) for node in moving)
+    ops = ops_of(moving, facts, beyond, site.output)
     sizes = facts[site.source].dims
     return replace(site, label=site_label(site.last), sizes=sizes, around=beyond, ops=ops)

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import folding, quantisation
+from onnxpad._analysis import folding
 from onnxpad._analysis.symbols import ARITHMETIC, Integer, Symbol, difference
 from onnxpad._analysis.values import Facts
 from onnxpad._meaning.pad import FILL, Array
+from onnxpad._meaning.quantisation import PAIR
 from onnxpad._read import segments
 from onnxpad._read.constant_blocks import Blocks
 from onnxpad._read.describe import data_inputs
@@ -140,7 +141,7 @@ class Tracer:
 
     def _same(self, node: ir.Node, _: dict[str, Any]) -> View:
         before, after = self._facts[node.inputs[0]].dtype, self._facts[node.outputs[0]].dtype
-        if before != after and node.op_type not in quantisation.OPS:
+        if before != after and node.op_type not in PAIR:
             raise Untraceable
         return self._data(node)
 
@@ -231,7 +232,7 @@ MOVES: dict[str, Callable[[Tracer, ir.Node, dict[str, Any]], View]] = {
     "Identity": Tracer._same,
     "Cast": Tracer._same,
     "CastLike": Tracer._same,
-    **dict.fromkeys(quantisation.OPS, Tracer._same),  # the search checks their scales
+    **dict.fromkeys(PAIR, Tracer._same),  # the search checks their scales
     "Concat": Tracer._concat,
     "Slice": Tracer._slice,
     "Transpose": Tracer._transpose,

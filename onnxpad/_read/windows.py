@@ -17,7 +17,8 @@ from onnxpad._read.site import Site, WindowSite
 
 def is_window(node: ir.Node) -> bool:
     has_ends = bool(node.inputs and node.inputs[0] and node.outputs)
-    return node.op_type in window.OPERATORS and not node.domain and has_ends
+    is_known = node.op_type in window.OPERATORS and node.domain == window.domain_of(node.op_type)
+    return is_known and has_ends
 
 
 def read(node: ir.Node, facts: Facts) -> Site | None:
@@ -44,7 +45,8 @@ def window_of(node: ir.Node, facts: Facts) -> Window | None:
 
 def zero_point(node: ir.Node, facts: Facts) -> ir.Value | None:
     inputs = facts.inputs(node)
-    return inputs[2] if node.op_type in window.INTEGER_CONVS and len(inputs) > 2 else None
+    has_one = node.op_type in (*window.INTEGER_CONVS, "QLinearAveragePool")
+    return inputs[2] if has_one and len(inputs) > 2 else None
 
 
 def _window(node: ir.Node, facts: Facts) -> Window:

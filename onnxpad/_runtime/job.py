@@ -26,6 +26,7 @@ class Job:
         library: A custom-op library to load.
         placement: Also find out which nodes the accelerator left to the CPU.
         tf32: If False, CUDA computes float32 in full precision, which it does not by default.
+        may_saturate: If False, onnxruntime's integer sums do not saturate on x86 without VNNI.
         repeats: How many times to run. Each run is profiled if `placement` is set.
         as_session: Open the model as `onnxpad.session` does.
         save_graph: Where onnxruntime is to save the graph that it really runs.
@@ -38,6 +39,7 @@ class Job:
     placement: bool = False
     cpu_fallback: bool = True
     tf32: bool = True
+    may_saturate: bool = True
     library: str | None = None
     repeats: int = 1
     as_session: bool = False

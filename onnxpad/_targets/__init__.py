@@ -111,7 +111,8 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
     if op.type == CUSTOM_PAD:
         loads = target.runtime.loads_custom_op
         return tuple(among(standard.CUSTOM_OP if loads else [standard.NO_CUSTOM_OP]))
-    raised = among((*standard.LIMITS, *target.runtime.limits, *target.runtime.inherits))
+    own = (*target.runtime.limits, *target.runtime.inherits)
+    raised = among((*standard.LIMITS, standard.UNPAIRED, *own))
     # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
     if Trait.CONSTANT_DATA in op.traits or any(
         objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in raised

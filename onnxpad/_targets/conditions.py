@@ -130,6 +130,7 @@ FILL_LOST_IN_FLOAT32 = _fill_changes_as("float32")
 FILL_LOST_IN_UINT8 = _fill_changes_as("uint8")
 
 NEGATIVE = _on_any_axis(lambda a: _graded(possible=a.may_crop, certain=bool(a.constant)))
+CROPS_THE_BEGINNING = _of_pad(lambda pad: any(low(axis.begin) < 0 for axis in pad.axes))
 MIXED = _on_any_axis(lambda a: _graded(possible=a.may_mix, certain=bool(a.constant)))
 CROPS_A_FIXED_AXIS_AT_RUN_TIME = _on_any_axis(
     lambda a: Applies(a.size is not None and a.may_crop and not a.constant)
@@ -152,5 +153,10 @@ FUSABLE_ZEROS = _of_pad(
         and bool(pad.axes)
         and all(axis.index >= 2 and not axis.may_crop for axis in pad.axes)
     )
-) & ~has(Trait.AXES)
+) & ~has(Trait.AXES, Trait.BEFORE_A_PAIR)
 """The pads that an optimiser may fold into the convolution or pooling that follows."""
+
+
+QUANTISED, SIGNED = has(Trait.QUANTISED), has(Trait.SIGNED)
+BETWEEN_PAIRS = QUANTISED & dtype_in("float32")
+ON_INTEGERS = QUANTISED & ~dtype_in("float32")

@@ -21,4 +21,4 @@ def declined(
 
 def provider(name: str, title: str, limits: Iterable[Limit], newest: str) -> Runtime:
     rows = (*ort_cpu.OPTIMISER, *limits)
-    return Runtime(name, title, "source", rows, "1.20", newest, fallback=ort_cpu.KERNELS)
+    return Runtime(name, title, "source", rows, "1.20", newest, fallback=ort_cpu.FALLBACK)

@@ -45,6 +45,7 @@ class Effect(Enum):
     REFUSED = "refused"
     NOT_PORTABLE = "not portable"
     LEAVES_ACCELERATOR = "runs on the CPU"
+    RUNS_IN_FLOAT = "runs in float"
     SLOW = "slow"
 
 
@@ -88,6 +89,7 @@ class Limit:
     """One thing that a runtime gets wrong, in releases from `since` and before `fixed_in`.
 
     It may hold under one `setting` alone. A form that suits some beats one that suits none.
+    A slow Pad that a model has `stays` if no other form has been timed.
     """
 
     code: str
@@ -98,6 +100,7 @@ class Limit:
     since: str | None = None
     fixed_in: str | None = None
     setting: str = ""
+    stays: bool = False
 
     @property
     def case(self) -> Measured | None:
@@ -115,7 +118,8 @@ class Runtime:
 
     One that is `static` takes only models whose every size is fixed. It `inherits` the limits
     of others, which are listed and probed with those. One that `uses_tf32` rounds float32 to 10
-    bits in its convolutions and products, unless it is told not to.
+    bits in its convolutions and products, unless it is told not to. One that `pads_integers` is
+    faster on the integers of a quantised tensor than between pairs.
     """
 
     name: str
@@ -129,64 +133,5 @@ class Runtime:
     static: bool = False
     in_a_page: bool = False
     uses_tf32: bool = False
+    pads_integers: bool = False
     inherits: tuple[Limit, ...] = ()
-
-
-IMAGE, VOLUME = "float[1,2,3,4]", "float[1,2,3,4,4]"
-
-
-def case(graph: str, opset: int = 19, length: int = 5) -> Measured:
-    return Measured(f'<ir_version: 10, opset_import: ["" : {opset}]> case {graph}', length)
-
-
-def pad_case(mode: str, tensor: str, amounts: str, opset: int = 19, fill: str = "") -> Measured:
-    """One Pad of `tensor`, a type such as "float[2,3]"."""
-    dtype, _, dims = tensor.partition("[")
-    output = f"{dtype}[{','.join('?' for _ in dims.split(','))}]" if dims else dtype
-    constants = f"int64[{len(amounts.split(',')) if amounts else 0}] p = {{{amounts}}}"
-    constants += f", {dtype} c = {{{fill}}}" if fill else ""
-    node = f'y = Pad <mode = "{mode}"> (x, p{", c" if fill else ""})'
-    return case(f"({tensor} x) => ({output} y) <{constants}> {{ {node} }}", opset)
-
-
-def axes_case() -> Measured:
-    constants = "int64[2] p = {1,1}, int64[1] a = {3}"
-    node = 'y = Pad <mode = "constant"> (x, p, "", a)'
-    return case(f"({IMAGE} x) => (float[?,?,?,?] y) <{constants}> {{ {node} }}")
-
-
-def slice_case(dtype: str, start: int, stop: int, step: int) -> Measured:
-    arguments = {"b": start, "e": stop, "a": 0, "s": step}
-    constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in arguments.items())
-    return case(f"({dtype}[4] x) => ({dtype}[?] y) <{constants}> {{ y = Slice (x, b, e, a, s) }}")
-
-
-def image_case(constants: str, nodes: str, tensor: str = IMAGE) -> Measured:
-    output = ",".join("?" * (tensor.count(",") + 1))
-    return case(f"({tensor} x) => (float[{output}] y) <{constants}> {{ {nodes} }}")
-
-
-def image_slice_case(
-    start: int, stop: int, step: int, tensor: str = IMAGE, axis: int = -1
-) -> Measured:
-    """Joined to the whole, as a border is."""
-    arguments = {"b": start, "e": stop, "a": axis, "s": step}
-    constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in arguments.items())
-    nodes = f"t = Slice (x, b, e, a, s) y = Concat <axis = {axis}> (t, x)"
-    return image_case(constants, nodes, tensor)
-
-
-COMPRESS_CASE = image_case("bool[4] keep = {1,0,1,1}", "y = Compress <axis = 3> (x, keep)")
-RUN_TIME_FILL_CASE = case(
-    "(int32[4] x, int32 c) => (int32[?] y) <int64[2] p = {1,1}> { y = Pad (x, p, c) }"
-)
-CENTRE_CASE = case(
-    "(float[1,2,3,4] x) => (float[?,?,?,?] y) <int64[4] s = {1,2,5,4}> { y = CenterCropPad (x, s) }"
-)
-EMPTY_FLIP_CASE = case(
-    "(float[n] x) => (float[?] y)"
-    "<int64[1] one = {1}, int64[1] last = {-1}, int64[1] far = {-9}, int64[1] axis = {0}>"
-    "{ t = Slice (x, one, last) u = Slice (t, last, far, axis, last)"
-    "  y = Concat <axis = 0> (x, u) }",
-    length=1,
-)

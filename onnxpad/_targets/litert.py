@@ -4,17 +4,8 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import (
-    IMAGE,
-    Effect,
-    Limit,
-    Runtime,
-    When,
-    axes_case,
-    case,
-    image_slice_case,
-    pad_case,
-)
+from onnxpad._targets.cases import IMAGE, axes_case, case, image_slice_case, pad_case
+from onnxpad._targets.limit import Effect, Limit, Runtime, When
 
 _HAS_GAPS = w.on_any_axis(lambda span, _: span.stride > span.reach)
 

@@ -4,18 +4,16 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import (
+from onnxpad._targets.cases import (
     CENTRE_CASE,
     COMPRESS_CASE,
     IMAGE,
     VOLUME,
-    Effect,
-    Limit,
-    Runtime,
     axes_case,
     image_slice_case,
     pad_case,
 )
+from onnxpad._targets.limit import Effect, Limit, Runtime
 
 _LIMITS = (
     Limit(

@@ -7,20 +7,16 @@ from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import Span, Window
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import (
+from onnxpad._targets.cases import (
     CENTRE_CASE,
     EMPTY_FLIP_CASE,
     IMAGE,
-    Effect,
-    Limit,
-    Measured,
-    Runtime,
-    When,
     axes_case,
     case,
     pad_case,
     slice_case,
 )
+from onnxpad._targets.limit import Effect, Limit, Measured, Runtime, When
 
 
 def _version_4(code: str, when: When, cause: str, evidence: Measured) -> Limit:

@@ -6,7 +6,8 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import RUN_TIME_FILL_CASE, Effect, Limit, Runtime, case, pad_case
+from onnxpad._targets.cases import RUN_TIME_FILL_CASE, between_pairs, case, pad_case
+from onnxpad._targets.limit import Effect, Limit, Runtime
 
 _SIZED_AT_RUN_TIME = c.DYNAMIC_SHAPE | c.RUN_TIME_AMOUNTS
 
@@ -127,6 +128,38 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "On dynamic sizes, OpenVINO loses a zero Pad before a Conv or AveragePool with SAME.",
         w.case("Conv", "h", 'kernel_shape=[3], auto_pad="SAME_UPPER"', before="0,0,1,0,0,1"),
+    ),
+    Limit(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & w.PADDED & c.BETWEEN_PAIRS,
+        Effect.WRONG_VALUES,
+        "OpenVINO's quantised average counts its padding as the integer 0, not as the zero point.",
+        between_pairs(
+            w.case("AveragePool", "4,4", "kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1")
+        ),
+    ),
+    Limit(
+        "inexact-fill",
+        c.BETWEEN_PAIRS
+        & c.mode_is(Mode.CONSTANT)
+        & (c.pads_axis(1) | (w.feeds(w.AVERAGE) & ~c.has(Trait.BEFORE_A_PAIR))),
+        Effect.WRONG_VALUES,
+        "OpenVINO can lose the zero point in a Pad of the channels, or in one before an average.",
+        between_pairs(pad_case("constant", "float[1,4,4,4]", "0,2,0,0,0,2,0,0")),
+    ),
+    Limit(
+        "wrong-concat",
+        c.op_is("Concat") & c.BETWEEN_PAIRS & c.SIGNED & ~c.has(Trait.JOINS_A_CONSTANT),
+        Effect.WRONG_VALUES,
+        "OpenVINO can get a convolution wrong behind a Concat of int8 tensors.",
+        between_pairs(
+            case(
+                "(float[1,8,6,6] x, float[8,8,3,3] w) => (float[?,?,?,?] y)"
+                " <int64[1] b = {-1}, int64[1] e = {9}, int64[1] a = {3}>"
+                "{ t = Slice (x, b, e, a) u = Concat <axis = 3> (t, x) y = Conv (u, w) }"
+            ),
+            "int8",
+        ),
     ),
 )
 

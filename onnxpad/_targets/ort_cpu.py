@@ -8,7 +8,15 @@ from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import Window
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import Effect, Limit, Measured, Runtime, case, pad_case
+from onnxpad._targets.cases import (
+    IMAGE,
+    between_pairs,
+    case,
+    image_case,
+    image_slice_case,
+    pad_case,
+)
+from onnxpad._targets.limit import Effect, Limit, Measured, Runtime
 
 
 def _zeros_then(node: str, inputs: str = "float[1,1,4,4] x") -> Measured:
@@ -175,7 +183,20 @@ WINDOWS = (
 )
 
 _CEILED_AVERAGE = "kernel_shape=[2,2], strides=[2,2], ceil_mode=1, count_include_pad=1"
+_QUANTISED_OVERHANG = w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG
 POOLING = (
+    Limit(
+        "average-divisor",
+        _QUANTISED_OVERHANG & c.op_is("QLinearAveragePool"),
+        Effect.WRONG_VALUES,
+        "onnxruntime's QLinearAveragePool counts the overhang that ceil_mode adds.",
+        Measured(
+            '<ir_version: 9, opset_import: ["" : 19, "com.microsoft" : 1]> case'
+            "(uint8[1,4,5,5] x) => (uint8[?,?,?,?] y) <float s = {0.1}, uint8 z = {0}>"
+            f"{{ y = com.microsoft.QLinearAveragePool <{_CEILED_AVERAGE}> (x, s, z, s, z) }}",
+            5,
+        ),
+    ),
     Limit(
         "same-padding",
         (w.MAX_POOL | (w.AVERAGE & ~c.opset_from(19))) & w.same_falls_short(1) & ~w.DILATED,
@@ -284,13 +305,51 @@ KERNELS = (
     ),
 )
 
+_REFLECTS = pad_case("reflect", IMAGE, "0,0,1,1,0,0,1,1")
+_SAME_SCALE = c.BETWEEN_PAIRS & ~c.has(Trait.RESCALED)
+
+# The optimiser puts integer kernels in the place of operators between pairs.
+_BETWEEN_PAIRS = (
+    Limit(
+        "average-divisor",
+        _QUANTISED_OVERHANG & c.BETWEEN_PAIRS,
+        Effect.WRONG_VALUES,
+        "onnxruntime's quantised average counts the overhang that ceil_mode adds.",
+        between_pairs(w.CEILED_AVERAGE_CASE),
+    ),
+    Limit(
+        "runs-in-float",
+        c.op_is("Concat") & c.BETWEEN_PAIRS & c.SIGNED & ~c.has(Trait.JOINS_A_CONSTANT),
+        Effect.RUNS_IN_FLOAT,
+        "On x86, onnxruntime runs the convolutions beside an int8 Slice/Concat in float.",
+        between_pairs(image_slice_case(-1, 9, 1), "int8"),
+    ),
+    Limit(
+        "slow-pad",
+        (c.PAD | c.has(Trait.JOINS_A_CONSTANT)) & _SAME_SCALE,
+        Effect.SLOW,
+        "onnxruntime pads a quantised tensor by way of floats.",
+        between_pairs(_REFLECTS),
+    ),
+    Limit(
+        "slow-pad",
+        c.op_is("Gather") & c.QUANTISED,
+        Effect.SLOW,
+        "onnxruntime gathers a quantised tensor several times more slowly than it pads one.",
+        between_pairs(image_case("int64[5] i = {3,0,1,2,3}", "y = Gather <axis = 3> (x, i)")),
+    ),
+)
+FALLBACK = (*KERNELS, _BETWEEN_PAIRS[0])
+"""The limits of a node that another provider leaves to the CPU."""
+
 RUNTIME = Runtime(
     "ort-cpu",
     "onnxruntime, CPU provider",
     "measured",
-    (*OPTIMISER, *KERNELS),
+    (*OPTIMISER, *KERNELS, *_BETWEEN_PAIRS),
     oldest="1.20",
     newest="1.32",
     loads_custom_op=True,
+    pads_integers=True,
 )
-UNOPTIMISED = replace(RUNTIME, limits=KERNELS)
+UNOPTIMISED = replace(RUNTIME, limits=KERNELS, pads_integers=False)

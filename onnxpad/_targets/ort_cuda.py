@@ -7,7 +7,8 @@ from onnxpad._meaning.window import INTEGER_CONVS
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import IMAGE, Effect, Limit, Read, Runtime, pad_case
+from onnxpad._targets.cases import IMAGE, pad_case
+from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 
 _REGISTRY = Read("the kernel registry of the onnxruntime-gpu 1.24.4, 1.25.0 and 1.32.0 wheels")
 _KERNEL = Read("onnxruntime/core/providers/cuda/tensor/pad.cc")
@@ -101,6 +102,7 @@ _SLOW = (
         Effect.SLOW,
         "CUDA's Pad takes 25 to 108 times as long as a copy to wrap.",
         pad_case("wrap", IMAGE, "0,0,1,1,0,0,1,1"),
+        stays=True,
     ),
     Limit(
         "slow-pad",
@@ -109,6 +111,7 @@ _SLOW = (
         "CUDA's Pad takes 50 to 200 times as long as a copy to reflect, unless it pads only the "
         "last two of at most four axes.",
         pad_case("reflect", IMAGE, "0,1,1,0,0,1,1,0"),
+        stays=True,
     ),
 )
 
@@ -184,7 +187,7 @@ RUNTIME = Runtime(
     (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *_LIMITS, *_WINDOWS, *_SLOW),
     oldest="1.20",
     newest="1.32",
-    fallback=ort_cpu.KERNELS,
+    fallback=ort_cpu.FALLBACK,
     loads_custom_op=True,
     uses_tf32=True,
 )

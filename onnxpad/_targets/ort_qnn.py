@@ -9,20 +9,18 @@ from onnxpad._meaning.window import Window
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import (
+from onnxpad._targets.cases import (
     COMPRESS_CASE,
     IMAGE,
     VOLUME,
-    Effect,
-    Limit,
-    Measured,
-    Runtime,
-    When,
     axes_case,
+    between_convolutions,
+    between_pairs,
     case,
     image_case,
     pad_case,
 )
+from onnxpad._targets.limit import Effect, Limit, Measured, Runtime, When
 
 
 def _declined(when: When, cause: str, evidence: Measured) -> Limit:
@@ -35,10 +33,66 @@ def _starts_on_an_odd_column(window: Window) -> bool:
     return is_even and any(last.amounts(n)[0] % 2 for n in last.sizes)
 
 
+def _is_a_special_average(window: Window) -> bool:
+    """An overhang at the end alone is right, but for the 3 by 3 that does not overlap."""
+    ends = [span.amounts(n) for span in window.spans for n in span.sizes]
+    is_three = all(span.kernel == 3 for span in window.spans)
+    pads_the_beginning = any(begin for begin, _ in ends)
+    if all(span.kernel == span.stride for span in window.spans):
+        return pads_the_beginning or (is_three and any(end for _, end in ends))
+    return is_three and pads_the_beginning and any(begin != end for begin, end in ends)
+
+
 _PAST_A_TILE = (
     w.CONV
     & w.dimensions(1)
     & w.on_any_axis(lambda s, n: not (n % 8 or s.length(n) % 8) and 8 * max(s.amounts(n)) > n)
+)
+
+_IN_FLOAT = ~c.QUANTISED
+_DOUBLES_AN_IMAGE = w.dimensions(2) & ~w.on_any_axis(
+    lambda span, _: span.stride != 2 or span.same or span.begin != span.end
+)
+_BY_ONE = "int64[8] p = {0,0,1,1,0,0,1,1}"
+_AVERAGE = "AveragePool <kernel_shape = [3,3], strides = [2,2], pads = [0,0,1,1]>"
+_CROP = "int64[2] from = {1,1}, int64[2] to = {99,99}, int64[2] axes = {2,3}"
+
+_WHEN_QUANTISED = (
+    Limit(
+        "unsupported-type",
+        c.op_is("Pad", "Slice", "Concat") & c.ON_INTEGERS,
+        Effect.REFUSED,
+        "QNN does not load a model that pads the integers before a quantised convolution.",
+        between_pairs(
+            between_convolutions(_BY_ONE, 'b = Pad <mode = "reflect"> (a, p)'), integers="b"
+        ),
+    ),
+    Limit(
+        "average-divisor",
+        c.BETWEEN_PAIRS & c.mode_is(Mode.CONSTANT) & w.feeds(w.AVERAGE),
+        Effect.CRASH,
+        "QNN can crash, or be wrong, on a quantised average behind a constant Pad.",
+        between_pairs(between_convolutions(_BY_ONE, f"t = Pad (a, p) b = {_AVERAGE} (t)")),
+    ),
+    Limit(
+        "average-divisor",
+        c.BETWEEN_PAIRS & w.AVERAGE & w.holds(_is_a_special_average),
+        Effect.WRONG_VALUES,
+        "QNN can get a padded quantised average wrong if its windows do not overlap, or if it is "
+        "3 by 3 and uneven.",
+        between_pairs(
+            w.case(
+                "AveragePool", "7", "kernel_shape=[3], strides=[3], pads=[2,1], count_include_pad=1"
+            )
+        ),
+    ),
+    Limit(
+        "negative-amounts",
+        c.BETWEEN_PAIRS & (c.has(Trait.CROPS_THE_BEGINNING) | c.CROPS_THE_BEGINNING),
+        Effect.WRONG_VALUES,
+        "After a quantised crop of an axis's beginning, QNN can get the next operator wrong.",
+        between_pairs(between_convolutions(_CROP, "b = Slice (a, from, to, axes)")),
+    ),
 )
 
 _LIMITS = (
@@ -79,7 +133,7 @@ _LIMITS = (
     ),
     Limit(
         "unsupported-mode",
-        c.mode_is(Mode.EDGE),
+        c.mode_is(Mode.EDGE) & _IN_FLOAT,
         Effect.WRONG_VALUES,
         "QNN can repeat the wrong element for edge.",
         pad_case("edge", IMAGE, "0,0,2,1,0,0,1,2"),
@@ -89,7 +143,8 @@ _LIMITS = (
         c.mode_is(Mode.CONSTANT)
         & c.rank_above(2)
         & c.LAST_AXIS_GROWS_AT_END_ALONE
-        & ~w.feeds(w.CONV),
+        & ~w.feeds(w.CONV)
+        & (_IN_FLOAT | c.SIGNED),
         Effect.WRONG_VALUES,
         "QNN can misplace values if a constant Pad adds to the last axis only at its end.",
         image_case(
@@ -121,14 +176,14 @@ _LIMITS = (
     ),
     Limit(
         "average-divisor",
-        w.fused_or_not(w.AVERAGE & w.PADDED),
+        w.fused_or_not(w.AVERAGE & w.PADDED) & _IN_FLOAT,
         Effect.WRONG_VALUES,
         "QNN gets many an average wrong that has padding or follows a zero Pad, by no clear rule.",
         w.case("AveragePool", "9", "kernel_shape=[3], pads=[1,1], count_include_pad=1"),
     ),
     Limit(
         "uneven-pads",
-        w.MAX_POOL & w.dimensions(2) & w.holds(_starts_on_an_odd_column),
+        w.MAX_POOL & w.dimensions(2) & w.holds(_starts_on_an_odd_column) & _IN_FLOAT,
         Effect.WRONG_VALUES,
         "QNN can get an even MaxPool of stride 2 wrong if its rows begin with an odd amount.",
         w.case("MaxPool", "10,10", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]"),
@@ -156,7 +211,8 @@ _LIMITS = (
     ),
     Limit(
         "output-shape",
-        w.OUTPUT_PADDING | (w.TRANSPOSED & w.dimensions(3) & w.PADDED),
+        (w.OUTPUT_PADDING & (_IN_FLOAT | ~_DOUBLES_AN_IMAGE))
+        | (w.TRANSPOSED & w.dimensions(3) & w.PADDED),
         Effect.WRONG_VALUES,
         "QNN can get ConvTranspose's output_padding wrong, and its pads in three dimensions.",
         w.case("ConvTranspose", "8", "kernel_shape=[4], strides=[2], output_padding=[1], group=4"),
@@ -167,9 +223,9 @@ RUNTIME = Runtime(
     "ort-qnn",
     "onnxruntime, QNN provider, in simulation",
     "measured",
-    (*ort_cpu.OPTIMISER, *_LIMITS),
+    (*ort_cpu.OPTIMISER, *_LIMITS, *_WHEN_QUANTISED),
     "1.20",
     "1.32",
-    fallback=ort_cpu.KERNELS,
+    fallback=ort_cpu.FALLBACK,
     static=True,
 )

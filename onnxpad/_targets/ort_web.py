@@ -7,15 +7,8 @@ from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu, ort_webgpu
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import (
-    Effect,
-    Limit,
-    Measured,
-    Runtime,
-    case,
-    pad_case,
-    slice_case,
-)
+from onnxpad._targets.cases import case, pad_case, slice_case
+from onnxpad._targets.limit import Effect, Limit, Measured, Runtime
 
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
@@ -183,6 +176,6 @@ RUNTIME = Runtime(
     (*map(_as_on_the_cpu, _SHARED), *_LIMITS),
     oldest="1.22",
     newest="1.31",
-    fallback=ort_cpu.KERNELS,
+    fallback=ort_cpu.FALLBACK,
     in_a_page=True,
 )

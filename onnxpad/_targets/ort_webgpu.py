@@ -5,7 +5,8 @@ from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import Effect, Limit, Runtime, case, pad_case, slice_case
+from onnxpad._targets.cases import case, pad_case, slice_case
+from onnxpad._targets.limit import Effect, Limit, Runtime
 
 _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
@@ -108,5 +109,5 @@ RUNTIME = Runtime(
     (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *_LIMITS),
     oldest="1.24",
     newest="1.32",
-    fallback=ort_cpu.KERNELS,
+    fallback=ort_cpu.FALLBACK,
 )

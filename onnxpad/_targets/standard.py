@@ -65,3 +65,12 @@ NO_CUSTOM_OP = Limit(
     "onnxpad's custom op runs only on onnxruntime's CPU and CUDA providers.",
     None,
 )
+
+
+UNPAIRED = Limit(
+    "runs-in-float",
+    c.has(Trait.UNPAIRED),
+    Effect.RUNS_IN_FLOAT,
+    "This average is scaled before it is quantised, so it runs in float.",
+    None,
+)

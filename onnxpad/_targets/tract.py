@@ -4,16 +4,8 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.limit import (
-    CENTRE_CASE,
-    EMPTY_FLIP_CASE,
-    RUN_TIME_FILL_CASE,
-    Effect,
-    Limit,
-    Runtime,
-    case,
-    pad_case,
-)
+from onnxpad._targets.cases import CENTRE_CASE, EMPTY_FLIP_CASE, RUN_TIME_FILL_CASE, case, pad_case
+from onnxpad._targets.limit import Effect, Limit, Runtime
 
 _LIMITS = (
     Limit(

@@ -78,8 +78,7 @@ def _blame(
     number = numbers[count - 1] if count else None
     vetoes = []
     for choice in (each for each in partial.made if partial.numbers[each.origin] == number):
-        ops = "/".join(dict.fromkeys(op.type for op in choice.patch.ops)) or "no node"
-        verb = wording.as_a_verb(outcome)
+        ops, verb = choice.patch.spelling, wording.as_a_verb(outcome)
         cause = f"With this border as {ops}, {runtime} was given the whole model and {verb}."
         limit = from_a_trial("failed-trial", EFFECTS[type(outcome)], cause)
         objection = Objection(runtime.target, limit, choice.site.ops[0], True)

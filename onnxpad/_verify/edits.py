@@ -249,7 +249,7 @@ def _extended(node: ir.Node, border: modes.Border, mode: Mode, context: Context)
             a.index: max(map(high, a.amounts)) + 1 for a in pad.axes if a.index in border.axes
         }
         b = Builder(facts.opset, pad.dtype, pad.shape, pad.amounts)
-        y = extend(b, replace(pad, mode=mode, fill=b""), margins)
+        y = extend(b, modes.in_mode(pad, mode, site.source, facts), margins)
         longer = resized(pad, [replace(axis, size=None) for axis in pad.axes])
         y = pad_and_slice(b, y, longer, is_whole=False)
         model = b.finish(b.slice(y, [(i, n, -n) for i, n in margins.items()]))

@@ -10,27 +10,28 @@ which are alike give the same bytes.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpad._analysis import folding, quantisation
+from onnxpad._analysis import folding
 from onnxpad._analysis.symbols import Integer
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._edit.names import MARK, site_label
 from onnxpad._edit.patch import Fragment, Operand, Patch
-from onnxpad._files.convert import name_of
 from onnxpad._meaning.pad import Mode
-from onnxpad._meaning.window import Window
+from onnxpad._meaning.quantisation import DEQUANTISE, PAIR, Quantisation, Quantised
+from onnxpad._meaning.window import POOLS, Window
 from onnxpad._read import pads
 from onnxpad._read.constant_blocks import MOST_READ
-from onnxpad._read.describe import TRANSPARENT, data_inputs, data_nodes
+from onnxpad._read.describe import data_inputs, data_nodes, quantised_between
 from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._read.windows import is_window, window_of
+from onnxpad._verify.placeholders import ROLES, Placeholders, PlaceholderWeight, Role, weight_scale
+from onnxpad._verify.regions import Region
 
 Dims = tuple[Integer, ...]
 PaddedAxis = tuple[Integer, Integer, Integer]
@@ -39,14 +40,6 @@ BORDER_NODES = re.compile(r"border\d+")
 """Finds the nodes of an excerpt that move the site's data. Runtimes add to a node's name."""
 
 _MOST_NODES = 2048
-_MOST_ENDS = 4
-_ON_THE_WAY = (*TRANSPARENT, "Transpose", *quantisation.OPS)
-# By operator and position, the inputs whose values say nothing about padding.
-_PLACEHOLDERS = {
-    **{op: {1: "weight", 2: "bias"} for op in ("Conv", "ConvTranspose")},
-    "ConvInteger": {1: "weight"},
-    "QLinearConv": {1: "scale", 3: "weight", 4: "scale", 6: "output scale", 8: "bias"},
-}
 
 
 class CannotExtract(Exception):
@@ -63,13 +56,12 @@ class Input:
     content: tuple[Integer, ...] | None
 
 
-@dataclass(frozen=True)
-class PlaceholderWeight:
-    name: str
-    role: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    fan_in: int
+class Levels(NamedTuple):
+    """The integers from `low` to `high`."""
+
+    quantisation: Quantisation
+    low: int
+    high: int
 
 
 @dataclass(frozen=True)
@@ -77,6 +69,7 @@ class Excerpt:
     """`graph` has no inputs yet, and ends in `y`. `tensors` are the sizes of what it makes.
 
     `other_pads` has the size and the amounts of each axis that a neighbour pads from the data.
+    If it is quantised, its data takes the `levels`, and a float `y` moves by `step`.
     """
 
     graph: bytes
@@ -86,67 +79,8 @@ class Excerpt:
     windows: tuple[tuple[Window, Dims], ...]
     other_pads: tuple[PaddedAxis, ...]
     computes: bool
-
-
-@dataclass(frozen=True)
-class Region:
-    """Which of the model's nodes are extracted, and the value that is looked at."""
-
-    inside: frozenset[ir.Node]
-    end: ir.Value
-
-
-def alone(site: Site, patch: Patch) -> list[Region]:
-    """The site with no neighbours but those that the patch replaces, and what quantises a pad."""
-    maker = None if is_window(site.last) else site.source.producer()
-    dequantise = [maker] if maker and maker.op_type == quantisation.DEQUANTISE else []
-    inside = frozenset((*dequantise, *site.nodes, *patch.absorbs, *patch.replacements))
-    ends = (value for node in patch.replacements or [site.last] for value in node.outputs)
-    return [Region(inside, end) for end in ends if end.name][:_MOST_ENDS]
-
-
-def with_neighbours(site: Site, patch: Patch) -> list[Region]:
-    """The site with whatever an optimiser may fuse it with, and any other nodes of ours for it."""
-    core = alone(site, patch)[0].inside
-    before = set(_upstream(core, site))
-    paths = [] if site.last not in (patch.replacements or [site.last]) else [*_downstream(site, [])]
-    if not paths:
-        return [Region(core | before, each.end) for each in alone(site, patch)]
-    return [Region(core | before | {*path}, path[-1].outputs[0]) for path in paths[:_MOST_ENDS]]
-
-
-def _is_same_site(node: ir.Node, site: Site) -> bool:
-    is_ours = MARK in name_of(node) or MARK in name_of(site.last)
-    return is_ours and node.graph is site.last.graph and site_label(node) == site.label
-
-
-def _upstream(core: Collection[ir.Node], site: Site) -> Iterator[ir.Node]:
-    seen, pending = set(core), list(core)
-    while pending:
-        for node in filter(None, (value.producer() for value in data_inputs(pending.pop()))):
-            if node not in seen and _is_same_site(node, site):
-                pending.append(node)
-            elif node in seen or node.op_type != "Transpose" or is_window(site.last):
-                continue
-            seen.add(node)
-            yield node
-
-
-def _downstream(site: Site, path: list[ir.Node]) -> Iterator[list[ir.Node]]:
-    """Each run of nodes from the site to a window, a Transpose or the last that we wrote for it."""
-    value, is_past = (path or [site.last])[-1].outputs[0], any(map(is_window, (site.last, *path)))
-    for reader in dict.fromkeys(reader for reader, _ in value.uses()):
-        is_same_site = _is_same_site(reader, site)
-        is_next = not is_past and (is_window(reader) or reader.op_type in _ON_THE_WAY)
-        if reader.graph is not site.last.graph or reader.op_type == "Shape" or not reader.outputs:
-            continue
-        if is_same_site and len(path) < 64:  # its nodes have one end, however they branch
-            yield next(_downstream(site, [*path, reader]), [*path, reader])
-            return
-        if is_next and len(path) < 8:
-            farther = [*_downstream(site, [*path, reader])]
-            is_end = is_window(reader) or reader.op_type == "Transpose"
-            yield from farther or [[*path, reader]] * is_end
+    levels: Levels | None
+    step: float
 
 
 _Key = tuple[Fragment | None, ir.Value]
@@ -162,7 +96,7 @@ def _border_nodes(site: Site, new: Mapping[ir.Node, Operand]) -> set[ir.Node]:
     nodes = data_nodes(site.nodes, site.output) if isinstance(site, PadSite) else [*site.nodes]
     for graph in (each.graph for each in new.values() if isinstance(each, Fragment)):
         nodes += data_nodes([*graph], graph.outputs[0])
-    return {node for node in nodes if node.op_type not in quantisation.OPS}
+    return {node for node in nodes if node.op_type not in PAIR}
 
 
 class _Extractor:
@@ -174,19 +108,22 @@ class _Extractor:
         self._graph = onnx.GraphProto(name="trial")
         self._names: dict[_Key, str] = {}
         self._inputs: list[Input] = []
-        self._weights: list[PlaceholderWeight] = []
+        self._placeholders = Placeholders(self._graph, facts)
         self._constants: dict[bytes, str] = {}
-        self._roles: dict[ir.Value, tuple[str, Window]] = {}
+        self._roles: dict[ir.Value, tuple[Role, Window, Quantised | None]] = {}
+        self._weight_scale = 1.0
         self._windows = []
         self._border = _border_nodes(site, new)
         for node in sorted(filter(is_window, region.inside), key=lambda node: node.op_type):
             if (window := window_of(node, facts)) is None:
                 raise CannotExtract("what its operator means is not known")
             self._windows.append((window, facts[node.inputs[0]].dims or dims))
-            for index, role in _PLACEHOLDERS.get(node.op_type, {}).items():
+            quantised = quantised_between(data_inputs(node)[0], node.outputs[0], facts)
+            self._weight_scale = weight_scale(window, quantised)
+            for index, role in ROLES.get(node.op_type, {}).items():
                 value = node.inputs[index] if index < len(node.inputs) else None
                 if value and value.producer() not in region.inside:
-                    self._roles[value] = role, window
+                    self._roles[value] = role, window, quantised
 
     def extract(self) -> Excerpt:
         end = self._resolve(None, self._region.end)
@@ -206,7 +143,9 @@ class _Extractor:
         if self._names[end] != "y":
             self._graph.node.add(op_type="Identity", input=[self._names[end]], output=["y"])
         made = (self._facts[value].dims for node in self._region.inside for value in node.outputs)
-        computes = bool(self._windows) or any("Linear" in n.op_type for n in self._graph.node)
+        pairs = [n for n in self._region.inside if n.op_type in PAIR]
+        scales = {self._facts.quantisation(node) for node in pairs}
+        computes = bool(self._windows) or len(scales) > 1 or None in scales
         others = (
             pads.read(n, self._facts)[0]
             for n in self._region.inside - {*self._site.nodes}
@@ -221,12 +160,28 @@ class _Extractor:
         return Excerpt(
             graph=self._graph.SerializeToString(),
             inputs=tuple(self._inputs),
-            weights=tuple(self._weights),
+            weights=tuple(self._placeholders.weights),
             tensors=tuple(filter(None, made)),
             windows=tuple(self._windows),
             other_pads=tuple(other_pads),
             computes=computes,
+            levels=self._levels(),
+            step=self._step(),
         )
+
+    def _levels(self) -> Levels | None:
+        """An average of values that its output cannot represent would be saturated."""
+        if (quantised := self._site.quantised) is None:
+            return None
+        before, after = quantised.before, quantised.after
+        is_pooled = isinstance(self._site, WindowSite) and self._site.window.op in POOLS
+        low, high = before.quantise((after if after and is_pooled else before).ends).tolist()
+        return Levels(before, low, high) if low < high else None
+
+    def _step(self) -> float:
+        maker = self._region.end.producer()
+        params = self._facts.quantisation(maker) if maker and maker.op_type == DEQUANTISE else None
+        return params.scale if params else 0
 
     def _resolve(self, fragment: Fragment | None, value: ir.Value) -> _Key:
         """What stands there once the patch is in place."""
@@ -264,6 +219,10 @@ class _Extractor:
         return node if node.op_type in folding.FOLDABLE and are_small else None
 
     def _add(self, fragment: Fragment | None, node: ir.Node, inputs: list[str], end: _Key) -> None:
+        if node.op_type == "QLinearConv":
+            operands = (self._resolve(fragment, v)[1] if v else None for v in node.inputs[4:6])
+            scale, zero = operands
+            inputs[4:6] = self._placeholders.scale_and_zero(scale, zero, self._weight_scale)
         for value in node.outputs:
             name = "y" if (fragment, value) == end else f"t{len(self._graph.node)}_{value.index()}"
             self._names[fragment, value] = name if value.name else ""
@@ -294,7 +253,7 @@ class _Extractor:
                 array.astype(object) if value.dtype == ir.DataType.STRING else array
             )
         if value in self._roles:
-            return self._placeholder(value, *self._roles[value])
+            return self._placeholders.operand(value, *self._roles[value])
         # A runtime would fold away a site that reads constants alone, and so not be tried.
         is_data = value is self._site.source and all(
             op.pad is None or op.pad.has_constant_amounts for op in self._site.ops
@@ -322,24 +281,6 @@ class _Extractor:
             tensor.name = self._constants[key] = f"c{len(self._constants)}"
             self._graph.initializer.append(tensor)
         return self._constants[key]
-
-    def _placeholder(self, value: ir.Value, role: str, window: Window) -> str:
-        fact, groups = self._facts[value], window.get("group", 1)
-        weight = window.weight or (None,) * len(window.shape)
-        channels = window.shape[1] or groups
-        guess = (channels, 1) if window.op == "ConvTranspose" else (groups, channels // groups)
-        whole = (
-            *(n or m for n, m in zip(weight, guess, strict=False)),
-            *(s.kernel for s in window.spans),
-        )
-        outputs = whole[1] * groups if window.op == "ConvTranspose" else whole[0]
-        shape = whole if role == "weight" else (outputs,) if role == "bias" else fact.shape or ()
-        dtype = fact.dtype.numpy() if fact.dtype else window.dtype or np.dtype(np.float32)
-        name, fan_in = f"w{len(self._weights)}", int(np.prod(whole[1:]))
-        self._weights.append(
-            PlaceholderWeight(name, role, dtype, tuple(n or 1 for n in shape), fan_in)
-        )
-        return name
 
 
 def padded_axes(site: Site, dims: Dims) -> list[PaddedAxis]:

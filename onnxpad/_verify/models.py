@@ -13,7 +13,7 @@ from onnxpad._analysis import sizes
 from onnxpad._compare import tolerance
 from onnxpad._compare.compare import Truth, compare
 from onnxpad._compare.inputs import MOST_ASKED_FOR, CannotGenerate, Feeds, Inputs
-from onnxpad._compare.machines import InstalledRuntime, Machines
+from onnxpad._compare.machines import REFERENCE, InstalledRuntime, Machines
 from onnxpad._compare.outcome import Crashed, Differs, Failure, NotRun, Outcome, Refused, Same
 from onnxpad._files import protos
 from onnxpad._files.convert import all_nodes
@@ -63,6 +63,7 @@ class WholeModel:
         self._min_length = max((finding.least_length or 1 for finding in limited), default=1)
         # An axis deep inside the model may be too short, however long the inputs are.
         self._may_be_short = not all(f.dims or f.least_length == 1 for f in limited)
+        self.saturates = False  # it was right on onnxruntime only with saturation turned off
         self._accepted: list[Feeds] = []
         self._pending, self._no_truth = self._accept(), "the original takes no input that was tried"
         self._samples: list[Feeds] | None = None
@@ -186,13 +187,20 @@ class WholeModel:
         self._require_loadable()
         if runtime.target.runtime.static and not self._is_static:
             return NotRun("its sizes are not fixed")
-        runnable = self._machines.open(self.reference.seed(model), runtime)
+        seeded = self.reference.seed(model)
+        runnable = self._machines.open(seeded, runtime)
         if samples := self._samples or list(itertools.islice(self._sizes(), _ENOUGH_SIZES)):
             is_exact = runtime.moves_exactly and self.reference.only_moves_floats
             allowed = (
                 tolerance.EXACT if is_exact else self.reference.tolerance(runtime.usual_precision)
             )
-            return compare(runnable, self._truth, samples, allowed)
+            may_saturate = self.reference.is_quantised and runtime.target.name == REFERENCE.name
+            outcome = compare(runnable, self._truth, samples, allowed)
+            if isinstance(outcome, Differs) and may_saturate:
+                careful = self._machines.open(seeded, runtime, may_saturate=False)
+                if isinstance(again := compare(careful, self._truth, samples, allowed), Same):
+                    self.saturates, outcome = True, again
+            return outcome
         # With no truth, a failure still counts, unless the inputs that we made up may be to blame.
         try:
             feeds = next(self._inputs.attempts(self._min_length))[0]

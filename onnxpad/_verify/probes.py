@@ -20,14 +20,17 @@ from onnxpad._compare.runnable import Runnable
 from onnxpad._files.convert import to_ir
 from onnxpad._files.weights import Weights
 from onnxpad._meaning.op import Op
+from onnxpad._meaning.quantisation import PAIR
 from onnxpad._read.describe import around, describe
 from onnxpad._read.site import Site
 from onnxpad._runtime.backends import BACKENDS
 from onnxpad._targets import RUNTIMES, Target, objections_to
+from onnxpad._targets.cases import CASE_SCALE
 from onnxpad._targets.limit import Effect, Limit, Measured
 from onnxpad._verify.trials import EFFECTS
 
 _RIGHT = "right"
+_OF_SPEED = (Effect.SLOW, Effect.RUNS_IN_FLOAT)  # the benchmarks show those
 # Reading stray memory gives wrong values or a crash, as luck has it.
 _ALIKE = {Effect.WRONG_VALUES.value, Effect.CRASH.value}
 
@@ -68,7 +71,7 @@ def probe_installed(progress: Callable[[str], None]) -> list[Probe]:
 def probe(runtime: InstalledRuntime) -> Probe:
     """Rows for other releases are run too: the fault must then be absent."""
     limits = runtime.target.runtime.limits
-    testable = (row for row in limits if row.effect is not Effect.SLOW)  # the benchmark times those
+    testable = (row for row in limits if row.effect not in _OF_SPEED)
     rows = (_row(row, row.case, runtime) for row in testable if row.case)
     return Probe(runtime.target.name, runtime.machine.version, None, tuple(rows))
 
@@ -80,7 +83,7 @@ def ops_of_case(case: Measured) -> list[Op]:
         site = Site(nodes=(node,), source=node.inputs[0])  # type: ignore[arg-type]
         ops.append(describe(node, facts, around(site, facts), site.output))
     moving = (op for op in ops if op.dtype != "int64" or op is ops[-1])
-    return [op for op in moving if op.type not in ("Shape", "Transpose")]
+    return [op for op in moving if op.type not in ("Shape", "Transpose", *PAIR)]
 
 
 def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
@@ -90,7 +93,7 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
         objection.limit.effect.value
         for objection in objections_to(ops, [release])
         if (objection.limit.effect is Effect.LEAVES_ACCELERATOR) == on_placement
-        and objection.limit.effect is not Effect.SLOW
+        and objection.limit.effect not in _OF_SPEED
     ]
     expected = [limit.effect.value] if release.suffers(limit) else [*others, _RIGHT]
     model = case.model()
@@ -111,8 +114,9 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
     names = (node.name for node in model.graph.node if node.op_type in types)
     watched = re.compile("|".join(names)) if on_placement else None
     computes = any(op.window for op in ops)
+    step = CASE_SCALE * any(node.op_type in PAIR for node in model.graph.node)
     precision = runtime.trial_precision(computes=computes)
-    allowed = tolerance.for_a_border(wanted[0].dtype, precision, computes=computes)
+    allowed = tolerance.for_a_border(wanted[0].dtype, precision, computes=computes, step=step)
     runnable = Runnable(model, runtime.machine, watched=watched, tf32=False)
     outcome = compare(runnable, truth, [feeds], allowed)
     observed = EFFECTS[type(outcome)].value if type(outcome) in EFFECTS else _RIGHT

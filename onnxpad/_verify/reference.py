@@ -19,6 +19,7 @@ from onnxpad._compare.outcome import Failure, NotRun
 from onnxpad._compare.runnable import Runnable
 from onnxpad._files.convert import all_nodes
 from onnxpad._files.load import Source
+from onnxpad._meaning.quantisation import DEQUANTISE
 from onnxpad._passes.context import Goal
 from onnxpad._plan import rounds
 from onnxpad._read.constant_blocks import MOST_READ
@@ -53,9 +54,9 @@ class Reference:
         ) and all(facts[v].dtype is ir.DataType.FLOAT for v in facts.model.graph.outputs)
         precisions = (tolerance.precision_of(dtype.numpy()) for dtype in set(types.values()))
         self._float_precision = max(precisions, default=tolerance.SINGLE)
-        self._is_quantised = any(quantisation.is_quantised_op(node.op_type) for node in nodes)
+        self.is_quantised = any(quantisation.is_quantised_op(node.op_type) for node in nodes)
         self._steps = [
-            _step(value, facts) if self._is_quantised else 0 for value in facts.model.graph.outputs
+            _step(value, facts) if self.is_quantised else 0 for value in facts.model.graph.outputs
         ]
 
     @property
@@ -77,7 +78,7 @@ class Reference:
 
     def tolerance(self, precision: float = tolerance.SINGLE) -> tolerance.Tolerance:
         """For this model on a runtime of this precision."""
-        own = max(self._float_precision, tolerance.HALF if self._is_quantised else 0)
+        own = max(self._float_precision, tolerance.HALF if self.is_quantised else 0)
         return tolerance.for_network(max(own, precision), self._steps)
 
     def seed(self, source: Source) -> Source:
@@ -119,7 +120,7 @@ def _step(output: ir.Value, facts: Facts) -> float:
     factor = 1.0
     while value and (node := value.producer()) and node.inputs:
         operand = facts.stored(node.inputs[1], MOST_READ) if len(node.inputs) > 1 else None
-        if node.op_type == quantisation.DEQUANTISE:
+        if node.op_type == DEQUANTISE:
             return 0 if operand is None else factor * float(operand.max(initial=0))
         if node.op_type in ("Mul", "Add", "Sub") and operand is not None and operand.size:
             factor *= float(abs(operand).min()) if node.op_type == "Mul" else 1

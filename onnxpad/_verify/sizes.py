@@ -1,4 +1,4 @@
-"""The sizes at which an excerpt is run, and the values of its weights.
+"""The sizes at which an excerpt is run.
 
 Sizes are drawn for the axes that all others follow from, so each sample could occur in the model.
 """
@@ -18,7 +18,7 @@ from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._compare.inputs import MOST_ELEMENTS
 from onnxpad._meaning.pad import Array, Mode
 from onnxpad._read.site import PadSite, Site, WindowSite
-from onnxpad._verify.extract import CannotExtract, Dims, Excerpt, PlaceholderWeight, padded_axes
+from onnxpad._verify.extract import CannotExtract, Dims, Excerpt, padded_axes
 
 _COMFORTABLE = 1 << 21  # elements; a fixed size is cut down to this where the nodes allow
 _MOST_WORK = 1 << 31  # multiplications
@@ -44,17 +44,6 @@ class Sample:
 
 Feed = tuple[tuple[int, ...], tuple[int, ...] | None]
 """The shape of an input, and its elements if it holds amounts."""
-
-
-def weight_values(weight: PlaceholderWeight) -> Array:
-    rng = np.random.default_rng(weight.shape)
-    if weight.role in ("scale", "output scale"):  # so that a quantised output is not saturated
-        scale = 1 if weight.role == "scale" else 4 * math.sqrt(weight.fan_in)
-        return np.full(weight.shape, scale, weight.dtype)
-    steps = rng.integers(0, 4, weight.shape, np.int8)
-    if weight.dtype.kind in "iu":
-        return (steps if weight.dtype.kind == "u" else steps - 2 + (steps > 1)).astype(weight.dtype)
-    return np.asarray((steps - np.float32(1.5)) / 4, weight.dtype)
 
 
 class Sampler:

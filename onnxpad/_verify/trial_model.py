@@ -16,8 +16,10 @@ from onnxpad._compare.compare import Truth
 from onnxpad._compare.definition import by_definition
 from onnxpad._compare.inputs import Feeds, for_a_trial
 from onnxpad._meaning.op import CUSTOM_VERSION
-from onnxpad._verify.extract import CannotExtract, Excerpt, PlaceholderWeight
-from onnxpad._verify.sizes import Feed, Sample, Sampler, weight_values
+from onnxpad._meaning.pad import Array
+from onnxpad._verify.extract import CannotExtract, Excerpt, Levels
+from onnxpad._verify.placeholders import PlaceholderWeight
+from onnxpad._verify.sizes import Feed, Sample, Sampler
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Trial:
     weights: tuple[PlaceholderWeight, ...]
     feeds: tuple[tuple[Feed, ...], ...]
     computes: bool
+    levels: Levels | None
+    step: float
 
 
 def make_trial(
@@ -45,7 +49,8 @@ def make_trial(
         declared = tuple(n if isinstance(dim, int) or facts.is_static else None for dim, n in pairs)
         inputs.append((x.name, x.dtype, declared))
     header = facts.opset, max(facts.model.ir_version, 4), facts.model.producer_name or ""
-    return Trial(excerpt.graph, *header, tuple(inputs), excerpt.weights, feeds, excerpt.computes)
+    kind = excerpt.computes, excerpt.levels, excerpt.step
+    return Trial(excerpt.graph, *header, tuple(inputs), excerpt.weights, feeds, *kind)
 
 
 class TrialModel:
@@ -75,7 +80,8 @@ class TrialModel:
         return self._model
 
     def tolerance(self, precision: float = tolerance.SINGLE) -> tolerance.Tolerance:
-        return tolerance.for_a_border(self._wanted.dtype, precision, computes=self._trial.computes)
+        dtype, trial = self._wanted.dtype, self._trial
+        return tolerance.for_a_border(dtype, precision, computes=trial.computes, step=trial.step)
 
 
 def _build(trial: Trial) -> onnx.ModelProto:
@@ -85,7 +91,7 @@ def _build(trial: Trial) -> onnx.ModelProto:
         element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
         graph.input.append(onnx.helper.make_tensor_value_info(name, element, dims))
     for weight in trial.weights:
-        graph.initializer.append(onnx.numpy_helper.from_array(weight_values(weight), weight.name))
+        graph.initializer.append(onnx.numpy_helper.from_array(weight.values(), weight.name))
     graph.output.add(name="y")
     domains = {"": trial.opset} | {n.domain: CUSTOM_VERSION for n in graph.node if n.domain}
     return onnx.ModelProto(
@@ -98,8 +104,15 @@ def _build(trial: Trial) -> onnx.ModelProto:
 
 def _values(trial: Trial, feeds: Sequence[Feed]) -> Feeds:
     return {
-        name: for_a_trial(shape, dtype)
+        name: _data(shape, dtype, trial.levels)
         if content is None
         else np.array(content, dtype).reshape(shape)
         for (name, dtype, _), (shape, content) in zip(trial.inputs, feeds, strict=True)
     }
+
+
+def _data(shape: tuple[int, ...], dtype: np.dtype[Any], levels: Levels | None) -> Array:
+    if levels is None or dtype not in (np.float32, levels.quantisation.dtype):
+        return for_a_trial(shape, dtype)
+    integers = np.random.default_rng(shape).integers(levels.low, levels.high + 1, shape)
+    return levels.quantisation.dequantise(integers) if dtype.kind == "f" else integers.astype(dtype)

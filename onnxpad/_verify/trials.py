@@ -13,7 +13,7 @@ from onnxpad._analysis.values import Facts
 from onnxpad._compare import tolerance
 from onnxpad._compare.compare import Truth, compare
 from onnxpad._compare.inputs import Inputs
-from onnxpad._compare.machines import InstalledRuntime, Machines
+from onnxpad._compare.machines import REFERENCE, InstalledRuntime, Machines
 from onnxpad._compare.outcome import (
     Crashed,
     Differs,
@@ -36,7 +36,9 @@ from onnxpad._report import OnnxPadError
 from onnxpad._targets import Objection, Target, objections_to
 from onnxpad._targets.limit import Effect, from_a_trial
 from onnxpad._verify import extract, sizes, wording
-from onnxpad._verify.extract import CannotExtract, Excerpt, Region
+from onnxpad._verify.extract import CannotExtract, Excerpt
+from onnxpad._verify.kernels import integer_kernels
+from onnxpad._verify.regions import Region, alone, with_neighbours
 from onnxpad._verify.sizes import Sample, Sampler
 from onnxpad._verify.trial_model import Trial, TrialModel, make_trial
 
@@ -109,7 +111,7 @@ class Trials:
     def prove(self, site: Site, patch: Patch, facts: Facts) -> None:
         outcome: Outcome = Same()
         try:
-            for region in extract.alone(site, patch):
+            for region in alone(site, patch):
                 old, sampler, samples = _sample(region, site, patch, facts)
                 new = extract.extract(region, site, sampler.dims, patch, facts)
                 outcome = self._prove_once(
@@ -153,29 +155,56 @@ class Trials:
             except CannotExtract:
                 return ()
 
-        regions, alone = extract.with_neighbours(site, patch), extract.alone(site, patch)
+        regions, bare = with_neighbours(site, patch), alone(site, patch)
         try:
             runs = attempt(regions, patch)
         except CannotExtract:
-            regions, runs = alone, attempt(alone, patch)
-        if runs.faults and regions != alone:
-            others = [replace(each, inside=each.inside - alone[0].inside) for each in regions]
+            regions, runs = bare, attempt(bare, patch)
+        if runs.faults and regions != bare:
+            others = [replace(each, inside=each.inside - bare[0].inside) for each in regions]
             behind = [each for each in others if each.end.producer() in each.inside]
             if faults_of(behind, replace(patch, replacements={})):
-                runs = attempt(alone, patch)  # it is the neighbours that are at fault
+                runs = attempt(bare, patch)  # it is the neighbours that are at fault
         if not runs.faults:
-            return Result(Same(), is_shrunk=runs.is_shrunk)
+            in_float = site.quantised and self._falls_to_float(runtime, site, patch, regions, facts)
+            return Result(Same(), in_float or None, runs.is_shrunk)
         if isinstance(runs.worst, LeftDevice):
             if any(each.limit.effect is Effect.LEAVES_ACCELERATOR for each in known):
                 return Result(runs.worst)  # the table has said so already
             if not isinstance(site, WindowSite):
                 return _object(runtime, site, patch, runs)  # another operator may take the type
         control = _without_padding(site, facts)
-        for _, own in faults_of(extract.alone(site, control), control) if control else ():
+        for _, own in faults_of(alone(site, control), control) if control else ():
             if isinstance(own, Failure) or isinstance(runs.worst, LeftDevice):
                 self._hopeless[runtime, site] = _not_about_padding(runtime, site, own)
                 return self._hopeless[runtime, site]
         return _object(runtime, site, patch, runs)
+
+    def _falls_to_float(
+        self,
+        runtime: InstalledRuntime,
+        site: Site,
+        patch: Patch,
+        regions: Sequence[Region],
+        facts: Facts,
+    ) -> Objection | None:
+        """Object if onnxruntime's optimiser makes fewer integer kernels with the patch."""
+        if not patch.replacements or runtime.target.name != REFERENCE.name:
+            return None
+        for region in regions:
+            old, sampler, samples = _sample(region, site, patch, facts)
+            new = extract.extract(region, site, sampler.dims, patch, facts)
+            before, after = (
+                integer_kernels(self._model(make_trial(each, sampler, samples[:1], facts)), runtime)
+                for each in (old, new)
+            )
+            if after < before:
+                cause = (
+                    f"In a trial as {patch.spelling}, {runtime} ran a quantised operator in float."
+                )
+                limit = from_a_trial("runs-in-float", Effect.RUNS_IN_FLOAT, cause)
+                return Objection(runtime.target, limit, patch.ops[0], True)
+        return None
 
     def _attempt(
         self,
@@ -274,8 +303,7 @@ def _object(runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs) ->
         (sample.length or 0) > longest for sample in runs.samples
     )
     certain = not all(sample.short for sample in failing) and not passes_longer
-    ops = "/".join(dict.fromkeys(op.type for op in patch.ops)) or "no node"
-    cause = f"In a trial as {ops}, {runtime} {wording.as_a_verb(worst)}."
+    cause = f"In a trial as {patch.spelling}, {runtime} {wording.as_a_verb(worst)}."
     if runtime.target.runtime.limits and not left_device:
         cause += " The table lacks this fault: please report it."
     code = "leaves-accelerator" if left_device else "failed-trial"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from onnxpad import _findings as kinds
-from onnxpad._compare.machines import InstalledRuntime, Machines
+from onnxpad._compare.machines import REFERENCE, InstalledRuntime, Machines
 from onnxpad._compare.outcome import Differs, Failure, NotRun, Outcome, Same
 from onnxpad._compare.where import Where
 from onnxpad._files.convert import label
@@ -112,6 +112,8 @@ class Verifier:
                 if isinstance(unoptimised, Same) and runtime == self.machines.reference():
                     detail = f"{_detail(unoptimised, whole)}; within rounding once optimised"
                 verdict.record("model", runtime, outcome, detail)
+                if whole.saturates and target.name == REFERENCE.name:
+                    verdict.findings.append(kinds.SATURATES("", [target]))
             elif not isinstance(outcome, Failure):
                 verdict.record("model", runtime, outcome)
             elif not isinstance(whole.on(runtime, whole.original), Failure):

@@ -15,7 +15,7 @@ from onnxpad._cli import main
 from onnxpad._compare.definition import Evaluator
 from onnxpad._forms import windows
 from onnxpad._passes import multiple
-from onnxpad._targets.limit import case
+from onnxpad._targets.cases import case
 
 
 def net(inputs, nodes, constants="", outputs="float[?,?,?,?] y", opset=19):

@@ -98,7 +98,8 @@ def test_the_finding_codes():
         kept-for-empty-input needs-static-shape not-blocked not-changed not-cropped output-shape
         pad-exceeds-kernel result-changes same-padding shape-fixed thawed uneven-pads
 
-        name-a-target needs-multiple not-seen dilation opset-lowered slow-pad"""
+        name-a-target needs-multiple not-seen dilation opset-lowered slow-pad
+        runs-in-float saturates"""
     assert sorted(documented) == sorted(released.split())
 
 

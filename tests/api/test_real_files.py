@@ -84,7 +84,7 @@ def test_a_qdq_model_gives_the_same_with_the_optimiser_on(run, target, pad):
         }}"""
     result = fix(model, target=target, verify=True)
     assert result.report.ok
-    readers = [n for n in result.model.graph.node if n.op_type != "QuantizeLinear"]
+    readers = [n for n in result.model.graph.node if not n.op_type.endswith("uantizeLinear")]
     assert {name for n in readers for name in n.input}.isdisjoint(
         n.output[0] for n in readers if n.op_type in ("Pad", "Slice", "Concat")
     )

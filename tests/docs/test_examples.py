@@ -24,7 +24,15 @@ def example(name, *arguments):
 def test_no_example_is_left_out():
     names = {path.stem for path in ROOT.glob("examples/*.py")}
     runners = {"run_on_iree", "run_on_tensorrt"}  # see test_runner.py; the second needs a GPU
-    assert names - runners == {*"audio browser classifier panorama quickstart swin tile".split()}
+    assert names - runners == {
+        *"audio browser classifier panorama quantised quickstart swin tile".split()
+    }
+
+
+def test_the_quantised_example(runtime):
+    runtime("ort-cpu")
+    printed = subprocess.check_output(example("quantised"), text=True)
+    assert printed.endswith("Rewritten as Pad on integers.\nok\n")
 
 
 def test_the_readme_shows_the_real_output_of_the_quickstart(runtime):

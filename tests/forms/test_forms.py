@@ -1,12 +1,14 @@
 """One property suite for every form on every runtime: what the table passes must be right."""
 
 import functools
+import itertools
 import subprocess
 import sys
 import warnings
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import runtimes
 from closeness import distance, identical
@@ -19,13 +21,18 @@ from onnxpad._compare.definition import Evaluator
 from onnxpad._compare.machines import measure
 from onnxpad._files.convert import to_ir
 from onnxpad._files.weights import Weights
-from onnxpad._forms.catalogue import CUSTOM_OP, FORMS, build
-from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad
+from onnxpad._forms.catalogue import CUSTOM_FORMS, FORMS, build
+from onnxpad._meaning.op import Surroundings
+from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad, apply
+from onnxpad._meaning.quantisation import Quantisation, Quantised
 from onnxpad._read.survey import survey
 from onnxpad._runtime.job import Job
 from onnxpad._targets import objections_to, parse
 
 PADS = {"ort-cpu": 100, "ort-webgpu": 50, "ort-web": 20, "ort-web@1.22": 15, "opencv@4": 200}
+
+QUANTISED_FORMS = {name for name in FORMS if "integers" in name or "dequantised" in name}
+QUANTISED_FORMS -= {*CUSTOM_FORMS}
 
 
 @pytest.mark.parametrize("name", runtimes.MEASURED + runtimes.HARDWARE)
@@ -74,7 +81,23 @@ def test_every_form_matches_the_definition_at_every_sampled_length():
             for sample in attempt.samples:
                 assert identical(evaluate(sample.feeds), sample.expected), (form.name, pad)
                 tried.add(form.name)
-    assert tried == set(FORMS) - {CUSTOM_OP}
+    assert tried == set(FORMS) - {*CUSTOM_FORMS, *QUANTISED_FORMS}
+
+
+@pytest.mark.parametrize("stored", ["uint8", "int8"])
+def test_every_form_keeps_quantised_data_as_the_definition_has_it(stored):
+    params, tried = Quantisation(0.3, 7, np.dtype(stored)), set()
+    around = Surroundings(quantised=Quantised(params, params))
+    integers = np.arange(100, 115).reshape(3, 5).astype(stored)
+    for mode, x in itertools.product(ONNX_MODES, (integers, params.dequantise(integers))):
+        for ends in ((2, 1), (7, -1)):
+            pad = Pad(mode, x.dtype, (3, 5), (Axis(0, 3, 0, 1), Axis(1, 5, *ends)))
+            wanted = apply(x, mode, [(0, 0, 1), (1, *ends)])
+            for name in set(FORMS) - {*CUSTOM_FORMS}:
+                if form := build(name, pad, 19, around):
+                    assert identical(Evaluator(ir.to_proto(form.model))({"x": x}), wanted), name
+                    tried.add(name)
+    assert tried >= QUANTISED_FORMS
 
 
 @functools.cache

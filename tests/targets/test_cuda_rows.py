@@ -49,7 +49,9 @@ def test_the_cuda_rows_match_the_registry_of_the_real_wheel(release):
     kernels = json.loads(subprocess.check_output(script))
     target, wrong = Target(RUNTIMES["ort-cuda"], release, only=True), []
     for op_type, opset, dtype in itertools.product(
-        (*MOVERS, *window.OPERATORS), (13, 18, 19, 21, 22, 23, 24), map(np.dtype, DTYPES)
+        (*MOVERS, *window.CONVS, *window.POOLS, "ConvTranspose"),
+        (13, 18, 19, 21, 22, 23, 24),
+        map(np.dtype, DTYPES),
     ):
         name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
         since = onnx.defs.get_schema(op_type, opset).since_version

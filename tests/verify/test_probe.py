@@ -9,7 +9,8 @@ from graphs import command
 
 from onnxpad._compare.machines import measure
 from onnxpad._targets import RUNTIMES, Target
-from onnxpad._targets.limit import Effect, Limit, Measured, pad_case
+from onnxpad._targets.cases import pad_case
+from onnxpad._targets.limit import Effect, Limit, Measured
 from onnxpad._verify.probes import ops_of_case, probe
 
 MEASURED = [runtime for runtime in RUNTIMES.values() if runtime.evidence == "measured"]

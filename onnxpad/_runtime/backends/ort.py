@@ -56,6 +56,8 @@ class OnnxRuntime:
         options = self._ort.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not job.may_saturate:
+            options.add_session_config_entry("session.x64quantprecision", "1")
         if not job.optimise:
             options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if job.library and not job.as_session:
