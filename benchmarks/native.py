@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import torch
 from chart import draw
-from nets import model_of, net
+from nets import NETS, model_of, net
 from timing import best_times, cpu, summarise
 
 import onnxpad
@@ -30,12 +30,6 @@ PADS = {
     "rows of 2": ((100, 50, 70, 2), "float32", [(0, 1)]),
     "tiles of 10x5": ((60, 20, 9, 10, 5), "float32", [(2, 4), (0, 4)]),
     "border of 128": ((1, 3, 256, 256), "float32", [(128, 128)] * 2),
-}
-# By name: the input's shape, and whether the 3x3 convolutions are depthwise.
-NETS = {
-    "dense 64x64x64": ((1, 64, 64, 64), False),
-    "depthwise 96x56x56": ((1, 96, 56, 56), True),
-    "depthwise 8x96x14x14": ((8, 96, 14, 14), True),
 }
 
 

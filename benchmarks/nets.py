@@ -3,6 +3,13 @@
 import numpy as np
 import onnx
 
+# By name: the input's shape, and whether the 3x3 convolutions are depthwise.
+NETS = {
+    "dense 64x64x64": ((1, 64, 64, 64), False),
+    "depthwise 96x56x56": ((1, 96, 56, 56), True),
+    "depthwise 8x96x14x14": ((8, 96, 14, 14), True),
+}
+
 
 def model_of(x, body, **constants):
     element = "float" if x.dtype == "float32" else x.dtype.name

@@ -7,7 +7,8 @@ from onnxpad._files.convert import to_ir
 from onnxpad._files.weights import Weights
 from onnxpad._read.survey import survey
 from onnxpad._targets import RUNTIMES, Target, objections_to, windows
-from onnxpad._targets.limit import IMAGE, Effect, case, pad_case
+from onnxpad._targets.cases import IMAGE, case, pad_case
+from onnxpad._targets.limit import Effect
 from onnxpad._targets.listing import table
 from onnxpad._verify.probes import ops_of_case
 
