@@ -3,51 +3,79 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from onnxpad._report import OnnxPadError
 from onnxpad.torch._kernel import MODES, padded
 from onnxpad.torch._pad import decompose
 
-if torch.__version__ >= "2.9":
-    from torch.onnx._internal.torchscript_exporter import registration, symbolic_opset11
-else:
-    from torch.onnx import symbolic_opset11  # type: ignore[no-redef]
-    from torch.onnx._internal import registration  # type: ignore[attr-defined, no-redef]
+# Where torch has kept the TorchScript exporter's registry and its translations, the newest first.
+_INTERNALS = (
+    (
+        "torch.onnx._internal.torchscript_exporter.registration",
+        "torch.onnx._internal.torchscript_exporter.symbolic_opset11",
+    ),
+    ("torch.onnx._internal.registration", "torch.onnx.symbolic_opset11"),
+)
 
-_lock = threading.Lock()
-_users = 0
-_undo = contextlib.ExitStack()
+
+class _Patch:
+    """A change to torch that lasts while any thread uses it."""
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self._install, self._lock = install, threading.Lock()
+        self._users, self._undo = 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                with contextlib.ExitStack() as stack, private_names():
+                    self._install(stack)
+                    self._undo.push(stack.pop_all())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
 
 
 @contextlib.contextmanager
-def any_rank() -> Iterator[None]:
+def private_names() -> Iterator[None]:
+    """Give one clear error if the block finds a private name of torch's to be gone."""
+    try:
+        yield
+    except AttributeError as error:
+        raise OnnxPadError(
+            f"torch {torch.__version__} no longer has a private name that onnxpad needs for this "
+            f"({error}). Use an earlier torch or a later onnxpad."
+        ) from None
+
+
+def any_rank() -> contextlib.AbstractContextManager[None]:
     """Within this block `F.pad`, and all that calls it, takes what `onnxpad.torch.pad` takes.
 
     It changes torch's dispatcher, so it reaches every thread of the process for as long as any
     thread is inside such a block. Blocks may nest. The last to end restores torch.
     """
-    global _users  # noqa: PLW0603
-    with _lock:
-        if not _users:
-            with contextlib.ExitStack() as stack:
-                _install(stack)
-                _undo.push(stack.pop_all())
-        _users += 1
-    try:
+    return any_rank_for(torchscript=True)
+
+
+@contextlib.contextmanager
+def any_rank_for(*, torchscript: bool) -> Iterator[None]:
+    with _KERNEL, _TRANSLATION if torchscript else contextlib.nullcontext():
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
 
 
-def _install(undo: contextlib.ExitStack) -> None:
+def _install_kernel(undo: contextlib.ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
     undo.callback(library._destroy)
     with warnings.catch_warnings():
@@ -56,14 +84,25 @@ def _install(undo: contextlib.ExitStack) -> None:
     for module in (torch.nn.CircularPad1d, torch.nn.CircularPad2d, torch.nn.CircularPad3d):
         undo.callback(setattr, module, "_check_input_dim", module._check_input_dim)
         module._check_input_dim = _any_rank_will_do  # type: ignore[method-assign]
-    # Without this the TorchScript exporter would silently wrap the wrong axes.
-    group = registration.registry.get_function_group("aten::pad")
-    assert group is not None
-    for opset in {11, *group._functions._overrides}:
-        if theirs := group._functions._overrides.get(opset):
-            undo.callback(group._functions.override, opset, theirs)
-        undo.callback(group._functions.remove_override, opset)
-        group._functions.override(opset, _symbolic)
+
+
+def _install_translation(undo: contextlib.ExitStack) -> None:
+    """Without this the TorchScript exporter would silently wrap the wrong axes."""
+    for names in _INTERNALS:
+        with contextlib.suppress(ImportError):
+            registration, theirs = map(importlib.import_module, names)
+            break
+    else:
+        return  # this torch has no such exporter
+    functions = registration.registry.get_function_group("aten::pad")._functions
+    for opset in {11, *functions._overrides}:
+        if earlier := functions._overrides.get(opset):
+            undo.callback(functions.override, opset, earlier)
+        undo.callback(functions.remove_override, opset)
+        functions.override(opset, functools.partial(_translate, theirs))
+
+
+_KERNEL, _TRANSLATION = _Patch(_install_kernel), _Patch(_install_translation)
 
 
 def _any_rank_will_do(self: Any, input: torch.Tensor) -> None:
@@ -75,10 +114,10 @@ def _aten_pad(x: torch.Tensor, pad: Any, mode: str = "constant", value: Any = No
     return (padded if is_fixed else decompose)(x, pad, mode, value)
 
 
-def _symbolic(graph: Any, x: Any, pad: Any, mode: Any, value: Any) -> Any:
+def _translate(theirs: Any, graph: Any, x: Any, pad: Any, mode: Any, value: Any) -> Any:
     name = MODES[mode.node().s("value")].value
     if name == "constant":
-        return symbolic_opset11.constant_pad_nd(graph, x, pad, value)
-    y = symbolic_opset11.reflection_pad(graph, x, pad)
+        return theirs.constant_pad_nd(graph, x, pad, value)
+    y = theirs.reflection_pad(graph, x, pad)
     y.node().s_("mode", name)
     return y

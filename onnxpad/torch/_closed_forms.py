@@ -20,6 +20,7 @@ import torch
 from onnxpad._meaning.pad import Array
 
 _RUN = 2048
+_COUNT = 16 * _RUN
 
 
 def _of_all(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
@@ -43,7 +44,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "GreaterThan": operator.ge,
     "Piecewise": lambda *arms: np.select([when != 0 for _, when in arms], [a for a, _ in arms]),
     "ExprCondPair": lambda *pair: pair,
-    "BooleanTrue": lambda: np.ones(4 * _RUN),
+    "Identity": np.asarray,
+    "TruncToFloat": np.trunc,
     "ToFloat": np.asarray,
     "CeilToInt": np.ceil,
     "FloorToInt": np.floor,
@@ -56,24 +58,42 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-@functools.lru_cache(maxsize=512)
-def _evaluated(expression: Any) -> Any:
-    """Raises KeyError for what is not known here, such as a number that depends on data."""
-    if expression.is_Number:
-        return np.full(4 * _RUN, float(expression))
-    if expression.is_Symbol and expression.name.startswith("s"):
-        rng, run = np.random.default_rng(zlib.crc32(expression.name.encode())), np.arange(_RUN) + 1
-        far = np.floor(2 ** rng.uniform(8, 24, _RUN))
-        return np.concatenate([run, rng.permutation(run) + _RUN, rng.integers(1, 99, _RUN), far])
-    with np.errstate(all="ignore"):
-        return _FUNCTIONS[type(expression).__name__](*map(_evaluated, expression.args))
+def evaluator(of_symbol: Callable[[Any], Array], count: int) -> Callable[[Any], Any]:
+    """A function that evaluates an expression of sympy's at `count` sizes at once.
+
+    It raises KeyError for what is not known here, such as a number that depends on data.
+    """
+
+    @functools.lru_cache(maxsize=512)
+    def evaluate(expression: Any) -> Any:
+        if expression.is_Number or expression in (True, False):
+            return np.full(count, float(expression if expression.is_Number else bool(expression)))
+        if expression.is_Symbol:
+            return of_symbol(expression)
+        with np.errstate(all="ignore"):
+            return _FUNCTIONS[type(expression).__name__](*map(evaluate, expression.args))
+
+    return evaluate
+
+
+def _drawn(symbol: Any) -> Array:
+    """Each small length, equal on all axes and not; most pairs below 100; and some far ones."""
+    if not symbol.name.startswith("s"):
+        raise KeyError(symbol)
+    rng, run = np.random.default_rng(zlib.crc32(symbol.name.encode())), np.arange(_RUN) + 1
+    far = np.floor(2 ** rng.uniform(8, 24, _RUN))
+    pairs = rng.integers(1, 100, _COUNT - 3 * _RUN)
+    return np.concatenate([run, rng.permutation(run) + _RUN, pairs, far])
+
+
+_evaluated = evaluator(_drawn, _COUNT)
 
 
 def _values(number: Any) -> Array | None:
     try:
         is_plain = isinstance(number, int | float)
-        return np.full(4 * _RUN, number) if is_plain else _evaluated(number.node._expr)
-    except KeyError:
+        return np.full(_COUNT, number) if is_plain else _evaluated(number.node._expr)
+    except (KeyError, AttributeError):  # then no short form is taken
         return None
 
 

@@ -21,10 +21,10 @@ MODES = {mode.value: mode for mode in ONNX_MODES} | {"replicate": Mode.EDGE, "ci
 
 _nn: Any = torch._C._nn
 _is_deterministic = torch.are_deterministic_algorithms_enabled
-_STOCK: dict[Mode, tuple[Kernel, ...]] = {
+_STOCK: dict[Mode, tuple[Kernel | None, ...]] = {
     Mode.REFLECT: (_nn.reflection_pad1d, _nn.reflection_pad2d, _nn.reflection_pad3d),
     Mode.EDGE: (_nn.replication_pad1d, _nn.replication_pad2d, _nn.replication_pad3d),
-    Mode.WRAP: (_nn._pad_circular,) * 3,
+    Mode.WRAP: (getattr(_nn, "_pad_circular", None),) * 3,  # without it, the definition serves
 }
 _STOCK_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64}
 _STOCK_TYPES |= {torch.complex128, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}

@@ -94,6 +94,7 @@ def test_an_autoencoder_loses_its_seam(runtime):
 
 def test_the_readmes_classifier_fails_in_the_browser_and_then_runs(runtime, environment_of):
     runtimes.module("torch")
+    runtimes.module("onnxscript")
     subprocess.run(example("classifier"), check=True, capture_output=True)
     job = Job(Path("squeeze.onnx").read_bytes(), feeds_for(onnx.load("squeeze.onnx")))
     assert "ceil" in runtime("ort-web").run(job).failure

@@ -7,6 +7,7 @@ import runtimes
 import onnxpad
 
 torch = runtimes.module("torch")
+runtimes.module("onnxscript")
 
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 

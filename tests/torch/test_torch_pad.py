@@ -14,6 +14,7 @@ torch = runtimes.module("torch")
 F = torch.nn.functional
 ours = runtimes.module("onnxpad.torch")
 
+HAS_JIT = hasattr(torch.jit, "trace")  # not from 2.16 on
 MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -106,7 +107,8 @@ def test_an_amount_may_be_any_integer_that_torch_takes(amount, mode):
     wanted = F.pad(x, (amount, -1), mode)
     assert torch.equal(padded(x), wanted)
     assert torch.equal(padded(torch.nn.Parameter(x)), wanted)
-    assert torch.equal(torch.jit.trace(padded, -x)(x), wanted)
+    if HAS_JIT:
+        assert torch.equal(torch.jit.trace(padded, -x)(x), wanted)
 
 
 def pad_infos():
@@ -174,7 +176,9 @@ class Awkward(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tracer", ["compile", "export", "strict", "decomposed", "jit"])
+@pytest.mark.parametrize(
+    "tracer", ["compile", "export", "strict", "decomposed", *["jit"] * HAS_JIT]
+)
 def test_one_trace_serves_every_size(tracer):
     example, dynamic = (torch.randn(5, 6),), ([torch.export.Dim.DYNAMIC] * 2,)
     if tracer == "compile":
