@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +17,7 @@ from onnxpad import _findings as kinds
 from onnxpad import _progress
 from onnxpad._analysis.symbols import Ranges
 from onnxpad._api.fix import run_fix
-from onnxpad._api.request import DimRanges, Request, Targets, request
+from onnxpad._api.request import DimRanges, Request, Targets, parse_opset, request
 from onnxpad._api.result import Result, as_given
 from onnxpad._compare.machines import RunnerLike
 from onnxpad._files.load import load
@@ -41,6 +42,11 @@ def export(
     verify: bool = True,
     dims: DimRanges | None = None,
     runner: RunnerLike | None = None,
+    opset: str | int | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    blocked: bool = False,
+    strict: bool = False,
+    thaw: bool = True,
     **torch_options: Any,
 ) -> Result:
     """`torch.onnx.export` with the padding thawed, followed by `fix` and a comparison with torch.
@@ -50,6 +56,8 @@ def export(
         args: Example inputs. An ExportedProgram has its own.
         f: Where to write the model. With None, it is only in the result.
         opset_version: The opset of the file.
+        opset: As for `fix`, which is given what torch wrote at `opset_version`.
+        thaw: If False, no function is rewritten, and no arm is run whose condition is false.
         torch_options: Passed to `torch.onnx.export`, such as `dynamo` and `dynamic_shapes`.
 
     The other arguments are those of `fix`. A range declared by `Dim(min=, max=)` counts as `dims`.
@@ -63,19 +71,23 @@ def export(
     import onnxpad.torch  # noqa: F401, PLC0415  (it says what to install)
     from onnxpad._export.subject import Subject  # noqa: PLC0415
 
+    if not isinstance(version := parse_opset(opset_version or 19), int):
+        raise OnnxPadError(f"opset_version must be a number, not '{version}'.")
     asked = request(
         DEFAULT if target is None and runner is None else target,  # each pad becomes one Pad
-        opset=opset_version or 19,
+        opset=version if opset is None else opset,
         any_size=any_size,
         custom_op=custom_op,
         verify=verify,
         dims=dims,
         runner=runner,
+        inputs=inputs,
+        blocked=blocked,
+        strict=strict,
     )
-    if not isinstance(asked.opset, int):
-        raise OnnxPadError(f"opset_version must be a number, not '{asked.opset}'.")
     with _progress.shown("Exporting") as progress:
-        result = _export_and_fix(Subject(module, args, torch_options), f, asked, progress)
+        subject = Subject(module, args, torch_options)
+        result = _export_and_fix(subject, f, asked, version, progress, thaws=thaw)
     loud = [
         f"{finding.code}: {finding.cause} {finding.remedy}"
         for finding in result.report.findings
@@ -90,13 +102,16 @@ def _export_and_fix(
     subject: Any,
     f: str | os.PathLike[str] | IO[bytes] | None,
     asked: Request,
+    version: int,
     progress: Progress,
+    *,
+    thaws: bool,
 ) -> Result:
     from onnxpad._export.exporter import best_export, on_the_thaw  # noqa: PLC0415
 
     def fix(path: Path, ranges: Ranges) -> Report:
         # Stock torch writes a wrap as slices, so a wrap Pad that is slow would be our doing.
-        goal = replace(asked.goal, ranges=ranges, new_mode=Mode.WRAP)
+        goal = replace(asked.goal, ranges=ranges, new_mode=Mode.WRAP, assumes_no_length=True)
         return run_fix(path, path, replace(asked, goal=goal), progress).report
 
     output = Path(f) if isinstance(f, str | os.PathLike) else None
@@ -108,13 +123,16 @@ def _export_and_fix(
         best = best_export(
             subject,
             asked.goal.ranges,
-            int(asked.opset),
+            asked.opset if isinstance(asked.opset, int) else version,
             Path(folder),
             fix,
             progress,
             verify=asked.verify,
+            thaws=thaws,
         )
         told = (*best.verdict.findings, *on_the_thaw(best.thaw), *best.report.findings)
+        if asked.strict and (step := best.verdict.step).status == "not compared":
+            told += (kinds.NOT_SEEN(why=f"the module was not compared: {step.detail}"),)
         steps = (*best.report.verification, *[best.verdict.step] * asked.verify)
         report = replace(best.report, findings=told, verification=steps, output=None)
         if output is None:

@@ -79,7 +79,7 @@ def _not_seen(verdict: Verdict, targets: Sequence[Target], work: Work) -> Iterat
         elif work.made is not None and target not in verdict.ran_model:
             yield kinds.NOT_SEEN("", [target], why=f"the whole model was not verified on {target}")
     for step in verdict.steps:
-        if step.subject in ("edit", "module") and step.status == "not compared":
+        if step.subject == "edit" and step.status == "not compared":
             yield kinds.NOT_SEEN(why=f"the {step.subject} was not compared: {step.detail}")
     for finding in verdict.findings:
         requested = [target for target in targets if str(target) in finding.targets]

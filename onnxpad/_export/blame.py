@@ -1,22 +1,28 @@
-"""Names the line of the user's code at which an export is frozen."""
+"""Runs the module as it was exported, to see where it leaves the path that was traced."""
 
 from __future__ import annotations
 
 import contextlib
-import linecache
-import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxpad._export.axes import Axes
-from onnxpad._export.samples import Sample
+from onnxpad._export.axes import Lengths
+from onnxpad._export.frozen import Frozen
+from onnxpad._export.lines import Line
+from onnxpad._export.samples import Sample, Samples
 from onnxpad._export.subject import Subject
-from onnxpad._export.thaw.proof import Thaw
-from onnxpad._export.watch import Event, Key, Line, Watch
+from onnxpad._export.thaw.proof import Thaw, covering
+from onnxpad._export.watch import Event, Key, Watch
+
+_FROZEN = ("branch", "number", "key")
 
 
 @dataclass(frozen=True)
 class Blame:
-    """`why` it was not thawed is known only for a `line`, and not always then."""
+    """It `is_padding` if the module then pads, crops or joins otherwise than at the example.
+
+    `why` it was not thawed is known only for a `line`, and not always then.
+    """
 
     is_padding: bool
     line: Line | None = None
@@ -26,43 +32,65 @@ class Blame:
     def words(self) -> str:
         if self.line is None:
             return ""
-        text = linecache.getline(*self.line).strip()
+        text = self.line.text
         why = self.why if text else "its source is not there"
         said = f" {self.line}{text and f' (`{text}`)'} was frozen at the example"
         return f"{said}, and could not be thawed: {why}." if why else f"{said}."
 
 
 class Blamer:
-    """Runs the module as it was exported, and sees where it leaves the example's path."""
+    """`traced` is the size at which the export was made."""
 
-    def __init__(self, subject: Subject, axes: Axes, thaw: Thaw, samples: list[Sample]) -> None:
-        self._subject, self._axes, self._thaw, self._example = subject, axes, thaw, samples[0]
-        self._runs: dict[Sample, dict[Key, Event]] = {}
+    def __init__(self, subject: Subject, samples: Samples, thaw: Thaw, traced: Lengths) -> None:
+        self._subject, self._samples, self._thaw, self._traced = subject, samples, thaw, traced
+        self._runs: dict[Lengths, dict[Key, Event]] = {}
 
     def __call__(self, sample: Sample) -> Blame:
-        if missing := [s for s in (self._example, sample) if s not in self._runs]:
-            with self._thaw.applied():
-                self._runs |= {each: self._events(each) for each in missing}
-        old, new = self._runs[self._example], self._runs[sample]
+        old, new = self._events([self._traced, sample.lengths])
         differing = [key for key in old | new if _outcome(old, key) != _outcome(new, key)]
-        pads = [key for key in differing if key.kind == "pad" and not sample.is_degenerate]
-        frozen = [key for key in differing if key.kind == "frozen" and key in old and key in new]
-        owners = {key.owner for key in pads or old | new if key.kind == "pad"}
-        for key in frozen if not sample.is_degenerate else ():
-            left = [d for d in self._thaw.left if d.line.file == key.line.file]
-            around = [d for d in left if d.line.number <= key.line.number <= d.last_line]
-            last = max((d.last_line for d in around), default=key.line.number)
-            text = "".join(linecache.getlines(key.line.file)[key.line.number - 1 : last])
-            is_beside = key.owner in owners and (bool(pads) or not around)
-            if is_beside or re.search(r"^[^#]*(pad|crop)", text, re.IGNORECASE | re.MULTILINE):
-                return Blame(True, key.line, self._thaw.left[around[-1]] if around else "")
-        return Blame(bool(pads), next((key.line for key in (*frozen, *pads)), None))
+        borders = [key for key in differing if key.kind == "border" and not sample.is_degenerate]
+        frozen = [key for key in differing if key.kind in _FROZEN and key in old and key in new]
+        owners = {key.owner for key in borders}
+        key = next(
+            (k for k in (*(k for k in frozen if k.owner in owners), *frozen, *borders)), None
+        )
+        return self._blame(key.line, is_padding=bool(borders)) if key else Blame(False)
 
-    def _events(self, sample: Sample) -> dict[Key, Event]:
-        watch = Watch(self._thaw.plain)
-        with contextlib.suppress(Exception):  # what came before a failure still tells
-            self._subject(self._axes.inputs(sample.lengths), watch)
-        return watch.events
+    def unproved(self, frozen: Frozen) -> Iterator[Blame]:
+        """The frozen lines that no comparison of the file with the module can vouch for.
+
+        A branch is vouched for if both its sides were run. A number never is, since what the code
+        goes on to do with it cannot be seen.
+        """
+        sizes = [self._traced, *(sample.lengths for sample in covering(self._samples.taken))]
+        runs = self._events([*sizes, *self._samples.refused])
+        outcomes: dict[Key, set[object]] = {}
+        for key, event in (pair for run in runs for pair in run.items()):
+            if key.kind in _FROZEN:
+                outcomes.setdefault(key, set()).add(event.outcome)
+        accepted = runs[: len(sizes)]
+        are_open = [k for k in outcomes if any(k in run and run[k].is_open for run in accepted)]
+        unsettled = [key for key in are_open if key.kind != "branch" or len(outcomes[key]) < 2]
+        settled = {key.line for key in are_open} - {key.line for key in unsettled}
+        lines = [*frozen.numbers, *(line for line in frozen.branches if line not in settled)]
+        # The tracer saw neither a hash, nor what lies off its path.
+        lines += (key.line for key in unsettled if key.kind == "key" or key not in runs[0])
+        return (self._blame(line) for line in dict.fromkeys(lines) if not line.only_raises)
+
+    def _blame(self, line: Line, *, is_padding: bool = False) -> Blame:
+        left = [d for d in self._thaw.left if d.line.file == line.file]
+        around = [d for d in left if d.line.number <= line.number <= d.last_line]
+        return Blame(is_padding, line, self._thaw.left[around[-1]] if around else "")
+
+    def _events(self, sizes: Sequence[Lengths]) -> list[dict[Key, Event]]:
+        if missing := [lengths for lengths in sizes if lengths not in self._runs]:
+            with self._thaw.applied():
+                for lengths in missing:
+                    watch = Watch(self._samples.size_bounds, self._thaw.plain)
+                    with contextlib.suppress(Exception):  # what came before a failure still tells
+                        self._subject(self._samples.axes.inputs(lengths), watch)
+                    self._runs[lengths] = watch.events
+        return [self._runs[lengths] for lengths in sizes]
 
 
 def _outcome(events: dict[Key, Event], key: Key) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -17,9 +18,11 @@ from onnxpad._compare.machines import Machines
 from onnxpad._compare.outcome import Crashed, Failure, NotRun, Outcome, Refused
 from onnxpad._export.axes import Axes, Lengths
 from onnxpad._export.blame import Blame, Blamer
+from onnxpad._export.frozen import Frozen
+from onnxpad._export.guards import Guard, Guards, Unreadable
 from onnxpad._export.samples import Sample, Samples
 from onnxpad._export.subject import Subject, as_array, like
-from onnxpad._export.thaw.proof import Thaw, covering
+from onnxpad._export.thaw.proof import covering
 from onnxpad._files.convert import to_ir
 from onnxpad._files.load import load
 from onnxpad._report import Finding, OnnxPadError, Status, Verification, brief, printable
@@ -29,6 +32,7 @@ from onnxpad._verify.reference import Reference
 
 _FAINT = 1e-30  # below this, float32 has too few bits left to compare
 _MOST_BLAMED = 6
+_MOST_FOR_GUARDS = 36  # sizes
 
 Run = Callable[[Lengths], Outputs | Refused | Crashed]
 
@@ -54,23 +58,60 @@ class Comparison:
     ) -> None:
         self._subject, self._axes, self._samples, self._machines = subject, axes, samples, machines
         self._runtime = DEFAULT
+        self._refusals: dict[Lengths, Guard] = {}
 
-    def __call__(self, path: Path, thaw: Thaw) -> Verdict:
+    def __call__(self, path: Path, blame: Blamer, frozen: Frozen) -> Verdict:
         taken = self._samples.taken
         if not taken:
             reason = self._samples.refused[self._axes.example]
             return self._verdict("not compared", f"the module does not run: {reason}")
-        blame = Blamer(self._subject, self._axes, thaw, taken)
+        gap = self._try_past_the_guards(frozen.program)
         try:
             if self._machines is None:
                 raise OnnxPadError("verification is off")
-            return self._ran(self._machines, path, blame)
+            verdict = self._ran(self._machines, path, blame)
         except OnnxPadError as reason:
             blamed = ((sample, blame(sample)) for sample in covering(taken)[1:])
             how = "takes another path than the one that was traced"
             found = [self._finding(s, b, f"The module {how}") for s, b in blamed if b.is_padding]
             found = found[:1] or [*self._of_a_program(None)]
             return self._verdict("not compared", str(reason), found)
+        if verdict.step.status != "verified":
+            return verdict
+        if unproved := next(blame.unproved(frozen), None) if self._axes.variables else None:
+            gap = f"{unproved.words.strip().rstrip('.')}, and no run shows that to be harmless"
+        return (
+            self._verdict("not compared", f"{verdict.step.detail}, but {gap}") if gap else verdict
+        )
+
+    def _try_past_the_guards(self, program: Any) -> str | None:
+        """Take samples at which each of torch's guards fails. Say so if some cannot be had."""
+        if program is None or not self._axes.variables:
+            return None
+        samples, gap = self._samples, None
+        try:
+            guards = Guards(program, self._axes)
+        except Unreadable:
+            return "this release of torch does not show what it has assumed of the sizes"
+        budget = len(samples.taken) + len(samples.refused) + _MOST_FOR_GUARDS
+        for guard, failing in guards.broken():
+            if failing and guards.fails_at(guard, [sample.lengths for sample in samples.taken]):
+                continue
+            # The nearest size may be one at which both sides do the same, or too small to run.
+            chosen = [failing[len(failing) * n // 1000] for n in (0, 3, 30)] if failing else []
+            is_tried = [
+                len(samples.taken) + len(samples.refused) < budget and samples.take(lengths)
+                for lengths in chosen
+            ]
+            refusing = guards.fails_at(guard, list(samples.refused)) if failing else []
+            if self._subject.is_program:
+                self._refusals |= dict.fromkeys(refusing * guard.is_a_remainder, guard)
+            if self._subject.is_program or not (any(is_tried) or refusing):
+                where = f" at {guard.place}" * bool(guard.place)
+                gap = (
+                    gap or f"torch assumed {guard.condition}{where}, and the other side was not run"
+                )
+        return gap
 
     def _verdict(
         self, status: Status, detail: str, found: Sequence[Finding] = (), wrong: int = 0
@@ -175,14 +216,12 @@ class Comparison:
 
     def _of_a_program(self, run: Run | None) -> Iterator[Finding]:
         """A program has no Python left to ask, but refuses sizes that it was not traced for."""
-        refused = self._samples.refused if self._subject.is_program else {}
-        for lengths, error in refused.items():
-            if "% " in error or "Mod(" in error:
-                is_silent = run is None or isinstance(run(lengths), Sequence)
-                kind = kinds.FROZEN_PROGRAM if is_silent else kinds.FROZEN_PROGRAM_REFUSES
-                yield kind(self._changed(lengths), shapes=self._shapes(lengths), guard=error)
-                if is_silent:
-                    return
+        for lengths, guard in self._refusals.items():
+            is_silent = run is None or isinstance(run(lengths), Sequence)
+            kind = kinds.FROZEN_PROGRAM if is_silent else kinds.FROZEN_PROGRAM_REFUSES
+            yield kind(self._changed(lengths), shapes=self._shapes(lengths), guard=guard.condition)
+            if is_silent:
+                return
 
 
 def matched_inputs(subject: Subject, graph: onnx.GraphProto) -> dict[int, onnx.ValueInfoProto]:

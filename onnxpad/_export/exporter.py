@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from onnxpad import _findings as kinds
 from onnxpad._analysis.symbols import Ranges
 from onnxpad._compare.machines import REFERENCE, Machines
 from onnxpad._export.axes import Axes, Lengths
+from onnxpad._export.blame import Blamer
 from onnxpad._export.compare import Comparison, Verdict, matched_inputs
 from onnxpad._export.samples import Samples
 from onnxpad._export.subject import Subject
@@ -23,7 +25,9 @@ from onnxpad._export.tracer import ExportError, trace
 from onnxpad._meaning.pad import LONGEST
 from onnxpad._progress import Progress
 from onnxpad._report import Finding, OnnxPadError, Report
-from onnxpad.torch._any_rank import any_rank
+from onnxpad.torch._any_rank import any_rank_for
+
+_TURN = threading.RLock()  # an export changes torch and the user's functions while it lasts
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,12 @@ def best_export(
     progress: Progress,
     *,
     verify: bool,
+    thaws: bool,
 ) -> Attempt:
     """The first export that is right, or else the one that is wrong at the fewest sizes."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(any_rank())
+        stack.enter_context(_TURN)
+        stack.enter_context(any_rank_for(torchscript=not subject.dynamo))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         machines = stack.enter_context(Machines([REFERENCE])) if verify else None
         axes = Axes(subject, ranges)
@@ -54,20 +60,24 @@ def best_export(
         compare = Comparison(subject, axes, samples, machines)
         made: list[Attempt] = []
         errors: list[ExportError] = []
-        thawed = prove(subject, axes, samples.taken, progress)
+        thawed = prove(subject, samples, progress) if thaws else Thaw()
         for turn, (thaw, lengths) in enumerate(_ways(thawed, samples, subject)):
             raw = folder / str(turn) / "model.onnx"
             raw.parent.mkdir()
             progress("Exporting")
             try:
-                with thaw.applied(), subject.unchanged():
-                    trace(subject, axes.inputs(lengths), raw, opset)
+                with thaw.applied():
+                    frozen = trace(subject, axes.inputs(lengths), raw, opset, samples.size_bounds)
             except ExportError as error:
                 errors.append(error)
                 continue
             report = fix(raw, _with_ranges(ranges, subject, axes, raw))
             progress("Comparing the file with the module")
-            made.append(Attempt(raw, report, thaw, compare(raw, thaw)))
+            made.append(
+                Attempt(
+                    raw, report, thaw, compare(raw, Blamer(subject, samples, thaw, lengths), frozen)
+                )
+            )
             if not made[-1].verdict.wrong or made[-1].verdict.is_explained:
                 break
         if not made:

@@ -6,17 +6,22 @@ of each condition that the module's code has asked about.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxpad._export import bounds
 from onnxpad._export.axes import Axes, Lengths
+from onnxpad._export.bounds import Bounds
+from onnxpad._export.lines import Line
 from onnxpad._export.subject import Subject
-from onnxpad._export.watch import Event, Key, Line, Watch
-from onnxpad._meaning.pad import Array
+from onnxpad._export.watch import Event, Key, Read, SizeBounds, Watch
+from onnxpad._meaning.pad import LONGEST, Array
 from onnxpad._progress import Progress
 from onnxpad._report import brief
 
@@ -24,6 +29,7 @@ _MOST_SOUGHT = 24
 _MOST_STEPS = 5  # of the search for one condition's other side
 _MOST_ELEMENTS = 1 << 26  # in any one tensor, unless the example comes near that
 _MOST_SECONDS = 30
+_MOST_WORK = 10**8  # elements made while scanning: about a second
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,8 @@ class Sample:
     largest: int
     seconds: float
     is_degenerate: bool
+    reads: dict[Read, list[int]]
+    work: int
 
 
 class Samples:
@@ -56,6 +64,46 @@ class Samples:
             for lengths in sorted(self._standard(), key=axes.elements):
                 self._try(lengths)
             self._seek()
+            self._scan()
+
+    @functools.cached_property
+    def size_bounds(self) -> SizeBounds:
+        """What the sizes that the code reads are known to lie within.
+
+        One that is the same in every sample is taken to be fixed, and one that is always a
+        variable's length to be that variable.
+        """
+        known: dict[tuple[Read, int], Bounds] = {}
+        for read in dict.fromkeys(read for sample in self.taken for read in sample.reads):
+            having = [sample for sample in self.taken if read in sample.reads]
+            for turn in range(max(len(sample.reads[read]) for sample in having)):
+                seen = {s.lengths: s.reads[read][turn] for s in having if turn < len(s.reads[read])}
+                within = self._bounds_of(seen)
+                for size in set(seen.values()):
+                    known[read, size] = bounds.either(known.get((read, size), within), within)
+        return known
+
+    def _bounds_of(self, seen: Mapping[Lengths, int]) -> Bounds:
+        variables, sizes = self.axes.variables, set(seen.values())
+        for place in self.axes.places:
+            if all(size == place.length(each[place.variable]) for each, size in seen.items()):
+                v = variables[place.variable]
+                high = math.inf if v.high >= LONGEST else place.length(v.high)
+                if len(sizes) > 1 or v.low == v.high:
+                    return Bounds(place.length(max(v.low, 1)), high, place.times)
+        if len(sizes) == 1 and 2 * len(seen) > len(self.taken):
+            return bounds.exactly(*sizes)
+        # Sizes grow with the inputs, so the smallest and the largest input bound them.
+        has_least = tuple(max(v.low, 1) for v in variables) in seen
+        has_most = tuple(v.high for v in variables) in seen
+        return Bounds(
+            min(sizes) if has_least else min(*sizes, 1), max(sizes) if has_most else math.inf
+        )
+
+    def take(self, lengths: Lengths) -> bool:
+        """Run the module at one more size. Returns whether it has been run there, or refuses it."""
+        self._try(lengths)
+        return self._is_known(lengths)
 
     def is_tiny(self, lengths: Lengths) -> bool:
         return any(2 * n <= m for n, m in zip(lengths, self.axes.example, strict=True))
@@ -92,6 +140,10 @@ class Samples:
         for tiny in (1, 2, 3, 7):
             yield within(min(n, tiny) for n in example)
         yield within(4 * n + 1 if n > 4 else n for n in example)
+        if all(v.high < LONGEST for v in variables):
+            yield within(v.high for v in variables)
+        for group in self._groups if self._is_cheap else ():
+            yield within(n + 1009 * (i in group) for i, n in enumerate(example))
         if len(self._groups) > 1:
             first, second = self._groups[-2:]
             swap = dict.fromkeys(first, second[0]) | dict.fromkeys(second, first[0])
@@ -113,6 +165,54 @@ class Samples:
                     self._try(lengths)
                 elif key.kind == "test" and not has_changed:
                     self.out_of_reach.setdefault(key.line, lengths)
+
+    @property
+    def _is_cheap(self) -> bool:
+        return self.taken[0].work * 100 < _MOST_WORK
+
+    def _scan(self) -> None:
+        """Look near the sizes that reach a test which has had only one outcome.
+
+        That finds what does not grow evenly, as `n % 32 == 29` and `h == 37 and w == 91` do.
+        Sizes that show nothing new are not kept, and a module that is slow gets few.
+        """
+        work, tried = 0, set[Lengths]()
+        for _ in range(_MOST_STEPS):
+            for key in [key for key in self._events if self._is_one_sided(key)]:
+                reaching = [sample for sample in self.taken if key in sample.events]
+                base = min(reaching, key=lambda sample: abs(sample.events[key].value))
+                nearest, gap = None, abs(base.events[key].value)
+                for lengths in self._around(base.lengths):
+                    if work > _MOST_WORK:
+                        return
+                    if lengths in tried or self._is_known(lengths) or not self._fits(lengths):
+                        continue
+                    tried.add(lengths)
+                    sample = self._run(lengths)
+                    work += sample.work if isinstance(sample, Sample) else base.work
+                    if isinstance(sample, Sample) and (event := sample.events.get(key)):
+                        if event.outcome != base.events[key].outcome:
+                            nearest = sample
+                            break
+                        if abs(event.value) < gap:
+                            nearest, gap = sample, abs(event.value)
+                if nearest:
+                    self._keep(nearest)
+
+    def _is_one_sided(self, key: Key) -> bool:
+        """Whether it is a test that follows from a dynamic size, and has had one outcome."""
+        events = self._events[key]
+        if key.kind != "test" or len({event.outcome for event in events}) > 1:
+            return False
+        is_moving = len({event.value for event in events}) > 1 or 2 * len(events) <= len(self.taken)
+        return is_moving and any(event.is_open for event in events) and not key.line.only_raises
+
+    def _around(self, base: Lengths) -> Iterator[Lengths]:
+        for step in (*range(1, 65), *(2**power for power in range(7, 13))):
+            for group, sign in itertools.product(self._groups, (1, -1)):
+                lengths = tuple(n + sign * step * (i in group) for i, n in enumerate(base))
+                if self.axes.allows(lengths):
+                    yield lengths
 
     def _aim(self, key: Key, step: int) -> Lengths | None:
         """Where the condition's value should reach its goal, if it grows evenly with an axis.
@@ -173,21 +273,29 @@ class Samples:
         return is_small and (last.seconds - quickest) * growth <= _MOST_SECONDS
 
     def _try(self, lengths: Lengths) -> None:
-        if self._is_known(lengths) or not self._fits(lengths):
-            return
-        self._progress(f"Running the module at size {len(self.taken) + len(self.refused) + 1}")
+        if not self._is_known(lengths) and self._fits(lengths):
+            self._progress(f"Running the module at size {len(self.taken) + len(self.refused) + 1}")
+            if isinstance(sample := self._run(lengths), Sample):
+                self._keep(sample)
+            else:
+                self.refused[lengths] = sample
+
+    def _run(self, lengths: Lengths) -> Sample | str:
+        """The sample, or the module's words for refusing it."""
         start, watch = time.process_time(), Watch()
         try:
             outputs = self._subject(self.axes.inputs(lengths), watch)
         except Exception as error:  # the user's code may refuse a size in any way
-            self.refused[lengths] = brief(error)
-            return
+            return brief(error)
         seconds = time.process_time() - start
         self._empties = self._empties if self.taken else watch.empties
         is_degenerate = watch.empties > self._empties and self.is_tiny(lengths)
-        sample = Sample(lengths, outputs, watch.events, watch.largest, seconds, is_degenerate)
+        seen = watch.events, watch.largest, seconds, is_degenerate, watch.reads, watch.work
+        return Sample(lengths, outputs, *seen)
+
+    def _keep(self, sample: Sample) -> None:
         self.taken.append(sample)
-        for key, event in watch.events.items():
+        for key, event in sample.events.items():
             self._events[key].append(event)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree
 
+from onnxpad._export.copies import Copier
 from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError
 
@@ -30,6 +31,7 @@ class Subject:
         kwargs = dict(options.get("kwargs") or {})
         if self.is_program and not args and not kwargs:
             args, kwargs = module.example_inputs or ((), {})
+        self.has_python = not (scripted or self.is_program)
         self.function: Any = module if scripted else getattr(module, "forward", module)
         known = (
             [] if self.is_program or scripted else [*inspect.signature(self.function).parameters]
@@ -40,7 +42,10 @@ class Subject:
             kwargs = {name: kwargs[name] for name in (*known, *kwargs) if name in kwargs}
         self.leaves, self._structure = _pytree.tree_flatten((args, kwargs))
         self.names = self._names(args, kwargs, known)
-        self._forward: Any = module.module() if self.is_program else module
+        self._copy = Copier(module.module() if self.is_program else module)
+
+    def to_export(self) -> Any:
+        return self.module if self.is_program else self._copy()
 
     def _names(
         self, args: Sequence[Any], kwargs: dict[str, Any], known: list[str]
@@ -61,35 +66,16 @@ class Subject:
     def __call__(
         self, leaves: Sequence[Any], mode: contextlib.AbstractContextManager[Any] | None = None
     ) -> list[Array]:
-        """The module's outputs. It is left as it was, and so are the inputs."""
+        """The outputs of a fresh copy of the module, for copies of the inputs."""
         args, kwargs = self.arguments([x.clone() if torch.is_tensor(x) else x for x in leaves])
-        with torch.no_grad(), self.unchanged() as modules:
-            for module in modules if not self.dynamo else ():  # as that exporter does
-                module.training = False
+        module = self._copy()
+        if not self.dynamo and isinstance(module, torch.nn.Module):  # as that exporter does
+            for layer in module.modules():
+                layer.training = False
+        with torch.no_grad():
             with mode or contextlib.nullcontext():
-                outputs = self._forward(*args, **kwargs)
+                outputs = module(*args, **kwargs)
             return [as_array(y) for y in _pytree.tree_leaves(outputs) if y is not None]
-
-    @contextlib.contextmanager
-    def unchanged(self) -> Iterator[list[torch.nn.Module]]:
-        """Some modules, such as Swin's layers, change their own settings on a small input."""
-        is_module = isinstance(self._forward, torch.nn.Module)
-        modules = list(self._forward.modules()) if is_module else []
-        states = [vars(module) for module in modules]
-        states += [v for state in states for v in state.values() if type(v) in (list, dict, set)]
-        copies, modes = [state.copy() for state in states], [module.training for module in modules]
-        buffers = [(x, x.clone()) for module in modules for x in module.buffers(recurse=False)]
-        try:
-            yield modules
-        finally:
-            for state, copy in zip(states, copies, strict=True):
-                state.clear()
-                (state.extend if isinstance(state, list) else state.update)(copy)
-            for module, mode in zip(modules, modes, strict=True):
-                module.training = mode  # a scripted module keeps it elsewhere
-            for buffer, values in buffers:
-                if buffer.shape == values.shape and not torch.equal(buffer, values):
-                    buffer.detach().copy_(values)
 
 
 def as_array(value: Any) -> Array:

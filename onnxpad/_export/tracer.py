@@ -13,8 +13,13 @@ from typing import Any
 
 import torch
 
+from onnxpad._export import doubles
+from onnxpad._export.frozen import Frozen, noting_symbols
 from onnxpad._export.subject import Subject
+from onnxpad._export.torchscript import Trace
+from onnxpad._export.watch import SizeBounds
 from onnxpad._report import MissingExtra, OnnxPadError, brief
+from onnxpad.torch._any_rank import private_names
 
 # What each exporter writes without converting. Below 11, Pad cannot take computed amounts.
 _DYNAMO_OPSETS = (18, 23)
@@ -31,7 +36,10 @@ class ExportError(OnnxPadError):
         return str(self.args[0])
 
 
-def trace(subject: Subject, leaves: Sequence[Any], path: Path, opset: int) -> None:
+def trace(
+    subject: Subject, leaves: Sequence[Any], path: Path, opset: int, known: SizeBounds
+) -> Frozen:
+    """Export a copy of the module. Raises ExportError."""
     if subject.dynamo and importlib.util.find_spec("onnxscript") is None:
         raise MissingExtra("This needs onnxscript. Install onnxpad with its `torch` extra.")
     lowest, highest = _DYNAMO_OPSETS if subject.dynamo else _TORCHSCRIPT_OPSETS
@@ -40,23 +48,40 @@ def trace(subject: Subject, leaves: Sequence[Any], path: Path, opset: int) -> No
     args = subject.given_args
     if any(new is not old for new, old in zip(leaves, subject.leaves, strict=True)):
         args, settings["kwargs"] = subject.arguments(leaves)
-    try:
-        # The two ways in which torch dumps the graph on a failure.
-        with contextlib.redirect_stderr(io.StringIO()) as said, _without_log(settings):
-            torch.onnx.export(subject.module, args, os.fspath(path), **settings)
-    except Exception as error:  # the user's code runs, and may raise anything
-        raise _short(error) from None
+    module, frozen = subject.to_export(), Frozen()
+    with contextlib.ExitStack() as stack:
+        said = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))  # a failed graph
+        if subject.dynamo:
+            table = "custom_translation_table"
+            settings[table] = doubles.translations() | (settings.get(table) or {})
+            stack.enter_context(noting_symbols(frozen))
+        else:
+            stack.enter_context(
+                contextlib.nullcontext() if settings.get("verbose") else _without_log()
+            )
+            if subject.has_python and isinstance(module, torch.nn.Module):
+                stack.enter_context(Trace(module, known, frozen))
+        try:
+            made = torch.onnx.export(module, args, os.fspath(path), **settings)
+        except Exception as error:  # the user's code runs, and may raise anything
+            raise _short(error) from None
     print(said.getvalue(), end="", file=sys.stderr)
+    frozen.program = module if subject.is_program else made and made.exported_program
+    return frozen
 
 
 @contextlib.contextmanager
-def _without_log(settings: dict[str, Any]) -> Iterator[None]:
-    log = torch._C._jit_onnx_log
-    torch._C._jit_onnx_log = log if settings.get("verbose") else lambda *_: None
+def _without_log() -> Iterator[None]:
+    """The exporter always turns its log on, which then shows the whole graph after a failure."""
+    with private_names():
+        switch, was_on = torch._C._jit_set_onnx_log_enabled, torch._C._jit_is_onnx_log_enabled()
+    switch(False)
+    torch._C._jit_set_onnx_log_enabled = lambda _: None  # type: ignore[assignment]
     try:
         yield
     finally:
-        torch._C._jit_onnx_log = log
+        torch._C._jit_set_onnx_log_enabled = switch
+        switch(was_on)
 
 
 def _short(error: BaseException) -> ExportError:

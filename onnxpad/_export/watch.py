@@ -1,7 +1,7 @@
 """Runs a module eagerly, and notes each thing that its Python code decides from a size.
 
-Sizes are handed out as `Size`, an int that stays one through arithmetic, and that notes every
-comparison and remainder with the line that asked for it:
+Sizes are handed out as `Size`, an int that stays one through arithmetic, knows its bounds, and
+notes every comparison and remainder with the line that asked for it:
 
     if x.shape[1] < 512:    ->    Event(value=16 - 512, goal=0, outcome=True)
 
@@ -13,33 +13,33 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-import onnxpad
+from onnxpad._export import bounds
+from onnxpad._export.bounds import ANY, ANY_LENGTH, Bounds
+from onnxpad._export.lines import Line, caller, is_the_users, line_of, owner_of
 from onnxpad.torch._pad import PADS
 
-_OURS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, onnxpad))
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_CALL = 5000  # a call of torch's takes about as long as making this many elements
+_BORDERS = ("cat", "concat", "concatenate", "narrow", "index_select", "__setitem__")
 
-Kind = Literal["test", "remainder", "frozen", "pad"]
+Kind = Literal["test", "remainder", "branch", "number", "key", "border"]
+"""What an event is.
 
-
-class Line(NamedTuple):
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
+- test, remainder: a comparison, or a `%`. These guide the search for sizes.
+- branch, number, key: Python took a plain truth, number or hash, which a tracer would keep.
+- border: a pad, a crop or a join. The outcome is those of its amounts that are plain.
+"""
 
 
 class Key(NamedTuple):
@@ -53,53 +53,65 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Event:
-    """The outcome may change where `value` reaches `goal`.
-
-    At a "frozen" one, Python took a plain value that a tracer would keep. The outcome of a "pad" is
-    those of its amounts that are plain.
-    """
+    """The outcome may change where `value` reaches `goal`. It `is_open` unless bounds fix it."""
 
     outcome: object
     value: float = 0
     goal: float = 0
+    is_open: bool = field(default=True, compare=False)
+
+
+Read = tuple[Line, int]
+"""A line that reads a size, and the axis. That is -1 for the number of elements."""
+
+SizeBounds = Mapping[tuple[Read, int], Bounds]
+"""The bounds of a size, by where it is read and by its value there."""
 
 
 class Flag(int):
     """A truth that follows from sizes."""
 
+    bounds = Bounds(0, 1)
+
     def __bool__(self) -> bool:
-        _note("frozen", Event(bool(plain(self))))
+        _note("branch", Event(bool(plain(self)), is_open=not self.bounds.is_fixed))
         return bool(plain(self))
 
     def __or__(self, other: int) -> Flag:
-        return Flag(plain(self) | plain(other))
+        return flag(plain(self) | plain(other), "max", self, other)
 
     def __and__(self, other: int) -> Flag:
-        return Flag(plain(self) & plain(other))
+        return flag(plain(self) & plain(other), "min", self, other)
 
 
 class Size(int):
     """Its arithmetic is added below."""
 
-    __hash__ = int.__hash__
+    bounds = ANY
+
+    def __hash__(self) -> int:
+        _note("key", Event(plain(self), is_open=not self.bounds.is_fixed))
+        return int.__hash__(self)
 
     def __bool__(self) -> bool:
-        _note("test", Event(bool(plain(self)), plain(self)))
-        _note("frozen", Event(bool(plain(self))))
+        is_open = not self.bounds.truth.is_fixed
+        _note("test", Event(bool(plain(self)), plain(self), is_open=is_open))
+        _note("branch", Event(bool(plain(self)), is_open=is_open))
         return bool(plain(self))
 
     def __int__(self) -> int:
-        _note("frozen", Event(plain(self)))
+        _note("number", Event(plain(self), is_open=not self.bounds.is_fixed))
         return int(plain(self))
 
 
 class Ratio(float):
     """A float that follows from sizes."""
 
+    bounds = ANY
     __hash__ = float.__hash__
 
     def __int__(self) -> int:
-        _note("frozen", Event(int(plain(self))))
+        _note("number", Event(int(plain(self)), is_open=not self.bounds.is_fixed))
         return int(plain(self))
 
 
@@ -109,25 +121,62 @@ def plain(number: Any) -> Any:
     return float.__add__(number, 0.0) if isinstance(number, Ratio) else number
 
 
-def followed(number: Any) -> Any:
+def bounds_of(number: Any) -> Bounds:
+    if isinstance(number, Size | Flag | Ratio):
+        return number.bounds
+    return bounds.exactly(number) if isinstance(number, int | float) else ANY
+
+
+def followed(number: Any, within: Bounds) -> Any:
     kinds: dict[type, type] = {int: Size, float: Ratio, bool: Flag}
-    return kinds[type(number)](number) if type(number) in kinds else number
+    if type(number) not in kinds:
+        return number
+    made = kinds[type(number)](number)
+    made.bounds = within
+    return made
+
+
+def computed(result: Any, name: str, *operands: Any) -> Any:
+    """The plain `result` of the operator `name`, as a number that is followed."""
+    return followed(result, bounds.apply(name, *map(bounds_of, operands), result=result))
+
+
+def flag(result: object, name: str, *operands: Any) -> Flag:
+    made: Flag = computed(bool(result), name, *operands)
+    return made
 
 
 def _arithmetic(function: Callable[..., Any], *, is_reversed: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        if not all(isinstance(n, int | float) for n in operands):
+    def method(*given: Any) -> Any:
+        if not all(isinstance(n, int | float) for n in given):
             return NotImplemented
-        numbers = [*map(plain, operands)][:: -1 if is_reversed else 1]
+        operands = given[:: -1 if is_reversed else 1]
+        numbers = [*map(plain, operands)]
         result = function(*numbers)
+        if function in (operator.floordiv, divmod) and may_be_negative(*operands):
+            # An exporter rounds towards zero, as if it had frozen that the quotient is positive.
+            is_negative = numbers[0] * numbers[1] < 0
+            _note("test", Event(is_negative, numbers[0] + 1))
+            _note("key", Event(is_negative))
         if function in (operator.mod, divmod):
             rest = -numbers[0] % numbers[1]
             _note("remainder", Event(not rest, numbers[0], numbers[0] + rest))
-        elif function in (math.ceil, math.floor, math.trunc, round):
-            _note("frozen", Event(result))
-        return tuple(map(followed, result)) if function is divmod else followed(result)
+        if function is divmod:
+            return tuple(
+                computed(*pair, *operands) for pair in zip(result, ("floordiv", "mod"), strict=True)
+            )
+        made = computed(result, function.__name__, *operands)
+        if function in (math.ceil, math.floor, math.trunc, round):
+            _note("number", Event(result, is_open=not bounds_of(made).is_fixed))
+        return made
 
     return method
+
+
+def may_be_negative(a: Any, b: Any) -> bool:
+    """Whether a quotient that follows from sizes may be."""
+    first, second = bounds_of(a), bounds_of(b)
+    return min(first.low, second.low) < 0
 
 
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
@@ -135,9 +184,13 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Any, Any], An
         if not isinstance(b, int | float):
             return NotImplemented
         outcome, watch = function(plain(a), plain(b)), _WATCH.get()
-        owner = _note("test", Event(outcome, plain(a) - plain(b)))
-        is_plain = not owner or not watch or watch.plain is None or owner in watch.plain
-        return outcome if is_plain else Flag(outcome)
+        truth = flag(outcome, function.__name__, a, b)
+        is_open = not truth.bounds.is_fixed
+        owner = _note("test", Event(outcome, plain(a) - plain(b), is_open=is_open))
+        if owner and watch and watch.plain is not None and owner not in watch.plain:
+            return truth
+        _note("branch", Event(outcome, is_open=is_open))
+        return outcome
 
     return method
 
@@ -154,34 +207,26 @@ for _kind in (Size, Ratio):
 
 
 def _note(kind: Kind, event: Event) -> Line | None:
-    """Returns the function that asked, if it is the user's."""
+    """Note it if the user's code did it, and then return that code's function."""
     watch, frame = _WATCH.get(), sys._getframe(2)
-    while kind == "pad" and frame.f_back and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
-    if watch is None or frame.f_code.co_filename.startswith(_OURS):
-        return None
-    line = Line(frame.f_code.co_filename, frame.f_lineno)
-    watch.turns[kind, line] += 1
-    watch.events[Key(kind, line, owner_of(frame), watch.turns[kind, line])] = event
-    return owner_of(frame)
-
-
-def owner_of(frame: FrameType) -> Line:
-    return Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
+    return watch.note(kind, event, frame) if watch and is_the_users(frame) else None
 
 
 class Watch(TorchFunctionMode):
     """Given `plain`, a comparison of sizes is a `Flag`, as in a trace, except in those functions.
 
-    Each is named by its file and its first line.
+    Each is named by its file and its first line. A size that is not `known` may be any length.
     """
 
-    def __init__(self, plain: Collection[Line] | None = None) -> None:
+    def __init__(
+        self, known: SizeBounds | None = None, plain: Collection[Line] | None = None
+    ) -> None:
         super().__init__()
-        self.plain = plain
+        self.plain, self._known = plain, known or {}
         self.events: dict[Key, Event] = {}
-        self.turns: Counter[object] = Counter()
-        self.largest, self.empties = 1, 0
+        self.reads: dict[Read, list[int]] = defaultdict(list)
+        self._turns: Counter[object] = Counter()
+        self.largest, self.empties, self.work = 1, 0, 0
 
     def __enter__(self) -> Watch:
         self._undo = functools.partial(_WATCH.reset, _WATCH.set(self))
@@ -192,6 +237,14 @@ class Watch(TorchFunctionMode):
         super().__exit__(*error)  # type: ignore[no-untyped-call]
         self._undo()
 
+    def note(self, kind: Kind, event: Event, frame: FrameType | None) -> Line | None:
+        if frame is None:
+            return None
+        line = line_of(frame)
+        self._turns[kind, line] += 1
+        self.events[Key(kind, line, owner_of(frame), self._turns[kind, line])] = event
+        return owner_of(frame)
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -199,17 +252,46 @@ class Watch(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         if func in PADS:
             amounts = args[1] if len(args) > 1 else (kwargs or {}).get("pad", ())
-            _note("pad", Event(tuple(n if type(n) is int else None for n in amounts)))
+            outcome = tuple(n if type(n) is int else None for n in amounts)
+            self.note("border", Event(outcome), caller(through_layers=True))
+        elif name in _BORDERS or (name == "__getitem__" and _crops(args[1])):
+            self.note("border", Event(()), caller())
         elif func is torch.Tensor.__bool__:
-            _note("frozen", Event(result))
+            self.note("branch", Event(result), caller())
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
             self.empties += not result.numel()
-        elif isinstance(result, torch.Size):
-            return torch.Size(map(Size, result))
-        elif func in (torch.Tensor.size, torch.Tensor.numel):
-            return Size(result)
+            self.work += _CALL + result.numel()
+        elif sizes := sizes_read(name, args, kwargs, result):
+            frame = caller()
+            made = [self._size(frame, axis, size) for axis, size in sizes.items()]
+            if name == "__len__":  # Python makes a plain number of it
+                self.note("number", Event(result, is_open=not made[0].bounds.is_fixed), frame)
+            return torch.Size(made) if isinstance(result, torch.Size) else made[0]
         return result
+
+    def _size(self, frame: FrameType | None, axis: int, size: int) -> Any:
+        if frame is None:
+            return followed(size, ANY_LENGTH)
+        self.reads[line_of(frame), axis].append(size)
+        return followed(size, self._known.get(((line_of(frame), axis), size), ANY_LENGTH))
+
+
+def sizes_read(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None, result: Any
+) -> dict[int, Any]:
+    """By axis, the sizes that this call of torch's has given. Empty if it gives none."""
+    if isinstance(result, torch.Size):
+        return dict(enumerate(result))
+    if name == "size":
+        return {(args[1] if len(args) > 1 else (kwargs or {})["dim"]) % args[0].dim(): result}
+    return {{"numel": -1, "__len__": 0}[name]: result} if name in ("numel", "__len__") else {}
+
+
+def _crops(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    slices = (part for part in parts if isinstance(part, slice))
+    return any(part.start is not None or part.stop is not None for part in slices)

@@ -36,6 +36,7 @@ class Goal:
         is_cautious: No target was named, so no change may do harm on any runtime.
         new_mode: The mode of the Pads that `edit` or `export` has just made. They must not be slow,
             and a cautious plan must give them a form that is right elsewhere too.
+        assumes_no_length: A site that equals a pad only on a long axis stays, if it can.
         repair_only: A site that no target objects to stays just as it is.
         may_change: If given, the numbers of the only nodes that may be rewritten.
     """
@@ -46,6 +47,7 @@ class Goal:
     ranges: Ranges = field(default_factory=dict)
     is_cautious: bool = False
     new_mode: Mode | None = None
+    assumes_no_length: bool = False
     repair_only: bool = False
     may_change: frozenset[int] | None = None
     vetoes: tuple[Veto, ...] = ()

@@ -131,6 +131,9 @@ class Planner:
             patches = sorted(patches, key=lambda patch: caution.rank(site, patch))
         elif goal.is_cautious:
             patches = filter(is_harmless, patches)
+        elif goal.assumes_no_length and isinstance(site, PadSite) and site.min_length:
+            if not any(objection.is_error for objection in unchanged.objections):
+                return unchanged
         best = self._least_harmful(unchanged, patches)
         failed = (*best.failed_trials, *vetoed)
         return replace(best, failed_trials=failed, forgone=next(iter(forgone), None))

@@ -96,6 +96,7 @@ class Reference:
         """
         if sites is None or self.departures(sites):
             goal = Goal((self._kernels,), sites is None, ranges=self._ranges, repair_only=True)
+            goal = replace(goal, assumes_no_length=True)
             plan = rounds.make(source, goal, "keep", trials := Trials(None))
             if left := self.departures([choice.site for choice in plan.last]):
                 raise OnnxPadError(f"it fails on this release: {left[0].limit.cause}")

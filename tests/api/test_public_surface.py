@@ -40,7 +40,8 @@ def test_the_python_api():
         "check(model, *, target=None, dims=None, runner=None, verify=True, inputs=None, "
         "strict=False)",
         "export(module, args=(), f=None, *, target=None, opset_version=19, any_size=False, "
-        "custom_op=False, verify=True, dims=None, runner=None, **torch_options)",
+        "custom_op=False, verify=True, dims=None, runner=None, opset=None, inputs=None, "
+        "blocked=False, strict=False, thaw=True, **torch_options)",
         "session(model, *, target='ort-cpu', options=None, provider_options=None)",
         "library_path()",
         *("Finding", "OnnxPadError", "Report", "Result"),

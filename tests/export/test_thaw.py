@@ -101,7 +101,55 @@ def through_a_module(x, border=torch.nn.ConstantPad2d((0, 0, 0, 1), 3.0)):  # no
     return x + 1
 
 
-THAWED = [to_a_multiple, as_an_expression, with_an_early_return, with_a_flag_and_a_crop]
+def by_a_selection(x):
+    if x.shape[1] > 20:
+        x = x.index_select(dim=1, index=torch.arange(20))
+    if x.shape[1] < 20:
+        x = F.pad(x, (0, 20 - x.shape[1]))
+    return x + 1
+
+
+def about_the_centre(x):
+    d = 20 - x.shape[1]
+    return F.pad(x, (d // 2, d - d // 2)) + 1
+
+
+def by_expanding(x):
+    missing = 20 - len(x[0])
+    if missing > 0:
+        x = torch.cat([x, x[:, -1:].expand(-1, missing)], 1)
+    return x + 1
+
+
+def by_a_copy_into_zeros(x):
+    if x.shape[1] < 20:
+        block = x.new_zeros(2, 20)
+        block[:, -x.shape[1] :] = x
+        x = block
+    return x + 1
+
+
+def through_tensors(x):
+    missing = torch.tensor(20) - x.shape[1]
+    if missing > 0:
+        x = F.pad(x, (0, missing))
+    return F.pad(x, torch.tensor([0, -x.shape[1] % 4]).tolist()) + 1
+
+
+def at_a_rare_size(x):
+    if x.shape[1] % 32 == 29 or np.prod(x.shape) > 1024:
+        x = F.pad(x, (0, 3))
+    return x + 1
+
+
+def in_double_precision(x):
+    share = x.shape[1] * 0.7  # at 90, its whole part is 63 in float32 and 62 in Python
+    return F.pad(x, (0, int(share) + math.ceil(x.shape[1] * 1.1))) + 1
+
+
+THAWED = [by_a_selection, about_the_centre, by_expanding, by_a_copy_into_zeros, through_tensors]
+THAWED += [at_a_rare_size, in_double_precision]
+THAWED += [to_a_multiple, as_an_expression, with_an_early_return, with_a_flag_and_a_crop]
 THAWED += [pad_or_crop, by_cat, within_a_span, by_rounding, by_negative_division, through_a_module]
 
 
@@ -114,7 +162,7 @@ def test_thawed_padding_is_right_at_every_size(run, function, dynamo):
     assert "If" not in ops(model) and function.__code__ is code
     places = [finding.node for finding in report.findings if finding.code == "thawed"]
     assert places and all(re.fullmatch(rf"{re.escape(__file__)}:\d+", place) for place in places)
-    for n in (*range(1, 33), 41, 511, 512, 513, 700):
+    for n in (*range(1, 33), 41, 90, 511, 512, 513, 700):
         x = torch.arange(2.0 * n).reshape(2, n)
         assert run(model, x=x).tolist() == function(x).tolist(), n
 

@@ -25,12 +25,11 @@ from onnxpad._export.thaw.numbers import (
 from onnxpad.torch._pad import PADS, pad
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+Cuts = Mapping[int, tuple[Any, Any]]
+"""The start and the stop of a slice, by axis."""
 
 UNSET: Any = type("Unset", (), {})()
 """A variable that has no value yet."""
-
-UNJOINED: Any = type("Unjoined", (), {})()
-"""A variable that the arms left too different. Any use of it fails the proof."""
 
 _END = 2**63 - 1
 _MOVES = "clone contiguous detach float permute squeeze to transpose type type_as unsqueeze".split()
@@ -42,6 +41,17 @@ class NotPadding(Exception):
     """An arm does what cannot be undone by a gate."""
 
 
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise NotPadding("its arms do more than pad, crop or work out amounts")
+
+
+_USES = "getattr getitem iter bool len neg add radd sub rsub mul rmul truediv rtruediv".split()
+UNJOINED: Any = type(
+    "Unjoined", (), {"__torch_function__": _refuse, **{f"__{use}__": _refuse for use in _USES}}
+)()
+"""A variable that the arms left too different. Any use of it fails the proof."""
+
+
 class Arm(TorchFunctionMode):
     def __init__(self, gate: Any) -> None:
         super().__init__()
@@ -49,6 +59,8 @@ class Arm(TorchFunctionMode):
         self._steps: dict[int, tuple[torch.Tensor, torch.Tensor, Step]] = {}
         self._fillers: dict[int, tuple[Sequence[Any], Any]] = {}
         self._made: dict[int, torch.Tensor] = {}
+        self._ranges: dict[int, tuple[Any, Any]] = {}
+        self._parts: dict[int, tuple[torch.Tensor, Cuts]] = {}  # of fillers
 
     def history(self, x: torch.Tensor) -> tuple[torch.Tensor, list[Step]]:
         """The tensor that `x` came of by pads and crops, and those in order."""
@@ -66,19 +78,27 @@ class Arm(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         given, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if name in ("__setitem__", "copy_") and self._copy_into_a_filler(name, *args):
+            return args[0]
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
             raise NotPadding(f"an arm changes a tensor in place, by {name}")
         if name.removeprefix("new_") in _FILLS:
             return self._filler(func, list(args), given)
+        if name in ("expand", "repeat"):  # a border, which is cropped away where the gate is shut
+            sizes = args[1] if isinstance(args[1], list | tuple) else args[1:]
+            args = args[0], [greatest(n, 1) if is_followed(n) else n for n in sizes]
         x, is_safe = args[0] if args else given.pop("input", None), False
         step: Step | None = None
+        cuts = _cuts(x, args[1]) if name == "__getitem__" else None
         if func in PADS:
             step = functools.partial(self._pad, func, *args[1:], **given)
         elif name in ("cat", "concat", "concatenate"):
             x, step = self._joined(*args, **given)
         elif name == "narrow":
             step = self._narrow(x, *args[1:], **given)
-        elif name == "__getitem__" and (cuts := _cuts(x, args[1])) is not None:
+        elif name == "index_select":
+            step = self._select(x, *args[1:], **given)
+        elif cuts is not None:
             step = functools.partial(self._crop, cuts)
             # It may be cut for another use. With fixed bounds, it can wait to be gated.
             is_safe = not any(is_followed(n) for cut in cuts.values() for n in cut)
@@ -89,7 +109,37 @@ class Arm(TorchFunctionMode):
             self._steps[id(result)] = result, x, step
         elif result is not x and isinstance(result, torch.Tensor):
             self._made[id(result)] = result
+        if name == "arange" and 1 <= len(args) <= 2 and "step" not in given:
+            self._ranges[id(result)] = (0, *args)[-2], args[-1]
+        elif id(x) in self._fillers and cuts is not None:
+            self._parts[id(result)] = x, cuts
         return result
+
+    def _copy_into_a_filler(self, name: str, target: torch.Tensor, *rest: Any) -> bool:
+        """`block[..., :n] = x` pads x. Nothing is copied: the join goes by the block's history."""
+        x = rest[-1] if name == "__setitem__" else rest[0]
+        whole = (target, _cuts(target, rest[0])) if name == "__setitem__" else (target, None)
+        block, cuts = self._parts.get(id(target), whole) if name == "copy_" else whole
+        is_fresh = id(block) in self._fillers and cuts is not None
+        if not is_fresh or not cuts or not isinstance(x, torch.Tensor) or x.dim() != block.dim():
+            return False
+        sizes, fill = self._fillers.pop(id(block))
+        amounts: list[Any] = []
+        for axis in reversed(range(min(cuts), x.dim())):
+            start = cuts.get(axis, (None, None))[0]
+            begin = 0 if start is None else _position(start, sizes[axis])
+            amounts += [begin, sizes[axis] - begin - x.shape[axis]] if axis in cuts else [0, 0]
+        self._steps[id(block)] = (
+            block,
+            x,
+            functools.partial(self._pad, pad, amounts, "constant", fill),
+        )
+        return True
+
+    def _select(self, x: torch.Tensor, dim: int, index: torch.Tensor) -> Step | None:
+        """To select a range is to crop."""
+        bounds = self._ranges.get(id(index))
+        return functools.partial(self._crop, {dim % x.dim(): bounds}) if bounds else None
 
     def _pad(self, func: Callable[..., Any], *rest: Any, **given: Any) -> Any:
         """Called with the tensor last."""
@@ -100,7 +150,7 @@ class Arm(TorchFunctionMode):
     def _narrow(self, x: torch.Tensor, dim: int, start: Any, length: Any) -> Step:
         return functools.partial(self._crop, {dim % x.dim(): (start, start + length)})
 
-    def _crop(self, cuts: Mapping[int, tuple[Any, Any]], x: torch.Tensor) -> torch.Tensor:
+    def _crop(self, cuts: Cuts, x: torch.Tensor) -> torch.Tensor:
         gate, whole = self._gate, (None, None)
         if not isinstance(gate, torch.SymBool):
 
@@ -174,7 +224,7 @@ def joined(gate: Any, arms: Sequence[Arm], a: Any, b: Any) -> Any:
     return a if isinstance(a, str) and a == b else UNJOINED
 
 
-def _cuts(x: Any, index: Any) -> dict[int, tuple[Any, Any]] | None:
+def _cuts(x: Any, index: Any) -> Cuts | None:
     """The bounds by axis, if the index is of plain slices alone."""
     parts = list(index) if isinstance(index, tuple) else [index]
     at = next((i for i, part in enumerate(parts) if part is ...), None)

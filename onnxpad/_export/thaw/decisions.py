@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from onnxpad._export.thaw import numbers
+from onnxpad._export.bounds import Bounds
+from onnxpad._export.lines import Line
+from onnxpad._export.thaw import calls, numbers
 from onnxpad._export.thaw.arms import UNSET, Arm, joined
 from onnxpad._export.thaw.numbers import is_followed
-from onnxpad._export.watch import Line, plain
+from onnxpad._export.watch import bounds_of, followed, may_be_negative, plain
 
 
 @dataclass(frozen=True, order=True)
@@ -28,24 +32,41 @@ class Decision:
 
 
 class Decisions:
-    """`seen` holds what each came to in an eager run, whenever that followed from a size."""
+    """Acts only in the thread that made it.
+
+    Attributes:
+        seen: What each came to in an eager run, whenever that followed from a size.
+        open: Those whose outcome the declared ranges do not fix.
+    """
 
     def __init__(self, thawed: Collection[Decision] = ()) -> None:
-        self.thawed = thawed
+        self.thawed, self._thread = thawed, threading.get_ident()
         self.seen: dict[Decision, list[object]] = defaultdict(list)
+        self.open: set[Decision] = set()
+
+    def _follows(self, *operands: Any) -> bool:
+        return any(map(is_followed, operands)) and threading.get_ident() == self._thread
 
     def _acts(self, decision: Decision, *operands: Any) -> bool:
-        return decision in self.thawed and any(map(is_followed, operands))
+        return decision in self.thawed and self._follows(*operands)
 
     def _note(self, decision: Decision, outcome: Callable[[], Any], *operands: Any) -> None:
-        if any(map(is_followed, operands)) and _is_eager():
+        """A tensor has no bounds. Only its outcomes can show that it follows from a size."""
+        if self._follows(*operands) and _is_eager():
             found = outcome()
             self.seen[decision].append(found.item() if torch.is_tensor(found) else plain(found))
+            if not torch.is_tensor(found) and not bounds_of(found).is_fixed:
+                self.open.add(decision)
+
+    def test(self, decision: Decision, test: Any) -> Any:
+        """The test of an `if` that is only watched."""
+        self._note(decision, lambda: numbers.truth(test), test)
+        return test
 
     def branch(
         self, decision: Decision, test: Any, names: Sequence[str], scope: Mapping[str, Any]
     ) -> Branch:
-        self._note(decision, lambda: bool(test), test)
+        self.test(decision, test)
         gate = numbers.truth(test) if self._acts(decision, test) else bool(test)
         return Branch(gate, [scope.get(name, UNSET) for name in names])
 
@@ -60,7 +81,7 @@ class Decisions:
     def logic(self, decision: Decision, first: Any, rest: Callable[[], Any]) -> Any:
         """`first and rest`, or `first or rest`."""
         is_or = decision.what == "or"
-        self._note(decision, lambda: bool(first), first)
+        self.test(decision, first)
         if not self._acts(decision, first):
             return first if bool(first) is is_or else rest()
         gate, second = numbers.truth(first), rest()
@@ -69,36 +90,37 @@ class Decisions:
         return numbers.select(gate, *((first, second) if is_or else (second, first)))
 
     def negation(self, decision: Decision, test: Any) -> Any:
-        self._note(decision, lambda: bool(test), test)
+        self.test(decision, test)
         return numbers.negated(test) if self._acts(decision, test) else not test
 
     def floor_division(self, decision: Decision, a: Any, b: Any) -> Any:
         if not (numbers.is_number(a) and numbers.is_number(b)):
             return a // b
-        self._note(decision, lambda: a // b if a < 0 else 0, a, b)
+        if not torch.is_tensor(a) and not torch.is_tensor(b):
+            self._note(decision, lambda: followed(0, Bounds(0, may_be_negative(a, b))), a, b)
+        else:
+            self._note(decision, lambda: a // b if a < 0 else 0, a, b)
         return numbers.floor_divide(a, b) if self._acts(decision, a, b) else a // b
 
-    def precise(self, decision: Decision, number: Any) -> Any:
-        """An operand of `/`, or of a product with a float, on its way to being rounded."""
-        return numbers.precise(number) if self._acts(decision, number) else number
-
-    def call(self, decision: Decision, function: Any, *given: Any) -> Any:
-        if (ours := numbers.stand_in(function)) is None:
-            return function(*given)
-        operands = given
-        if decision.what in ("max", "min", "any", "all") and len(given) == 1:
-            if isinstance(given[0], torch.Tensor):
-                return function(*given)
-            given = (operands := tuple(given[0]),)
-        takes = len(operands) == 1 or decision.what not in ("round", "int")
-        if not takes or not all(map(numbers.is_number, operands)):
-            return function(*given)
-        if self._acts(decision, *operands):
+    def call(self, decision: Decision, function: Any, /, *given: Any, **named: Any) -> Any:
+        given = tuple(tuple(x) if isinstance(x, Generator) else x for x in given)
+        found = (
+            calls.read(function, given, named) if threading.get_ident() == self._thread else None
+        )
+        if found is None or not self._follows(*found[1]):
+            return function(*given, **named)
+        ours, operands = found
+        if decision in self.thawed:
             return ours(*operands)
-        self._note(decision, lambda: function(*given), *operands)
-        # So that what is decided from it later is still seen to follow from a size.
-        is_watched = _is_eager() and not self.thawed and any(map(is_followed, operands))
-        return ours(*operands) if is_watched else function(*given)
+        if _is_eager():
+            result = ours(*operands)
+            parts = result if isinstance(result, list | tuple) else [result]
+            for part in operands if function in calls.TENSORS else parts:
+                self._note(decision, functools.partial(numbers.product, part), *operands)
+            # So that what is decided from it later is still seen to follow from a size.
+            if not self.thawed and not any(map(torch.is_tensor, parts)):
+                return result
+        return function(*given, **named)
 
 
 def _is_eager() -> bool:

@@ -1,4 +1,4 @@
-"""Finds the decisions that change with the size, and keeps those that thaw to the same outputs."""
+"""Finds the decisions that a size can change, and keeps those that thaw to the same outputs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 from onnxpad._compare import tolerance
 from onnxpad._compare.compare import difference
-from onnxpad._export.axes import Axes
-from onnxpad._export.samples import Sample
+from onnxpad._export.lines import Line, is_the_users, owner_of
+from onnxpad._export.samples import Sample, Samples
 from onnxpad._export.subject import Subject
 from onnxpad._export.thaw import gates
 from onnxpad._export.thaw.arms import NotPadding
 from onnxpad._export.thaw.decisions import Decision, Decisions
 from onnxpad._export.thaw.syntax import rewritten
-from onnxpad._export.watch import Line, Watch, owner_of
+from onnxpad._export.watch import Watch
 from onnxpad._progress import Progress
 from onnxpad._report import brief
 
@@ -36,61 +36,80 @@ class Thaw:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        files = {decision.line.file for decision in self.thawed}
-        with rewritten(files, Decisions(self.thawed), self.thawed), gates.noted():
+        with rewritten(Decisions(self.thawed)), gates.noted():
             yield
 
 
-def prove(subject: Subject, axes: Axes, samples: Sequence[Sample], progress: Progress) -> Thaw:
-    chosen = covering(samples)
-    if len(chosen) < 2:
+@dataclass(frozen=True)
+class _Attempt:
+    """Why the module is not the same with some decisions thawed, or else which others need it."""
+
+    failure: str | None
+    needed: Sequence[Decision] = ()
+
+
+def prove(subject: Subject, samples: Samples, progress: Progress) -> Thaw:
+    """Thaw each decision that the declared ranges leave open, if the outputs stay the same."""
+    if len(samples.taken) < 2 or not subject.has_python:
         return Thaw()
-    files, decisions = {key.line.file for sample in chosen for key in sample.events}, Decisions()
-    plain: set[Line] = set()
-
-    def failure(thawed: Collection[Decision]) -> tuple[str | None, list[Decision]]:
-        """Why the module is not the same with these thawed, and which changed with the size."""
-        decisions.thawed, runs = thawed, []
-        for sample in chosen:
-            decisions.seen = defaultdict(list)
-            try:
-                outputs = subject(axes.inputs(sample.lengths), Watch(plain))
-            except NotPadding as reason:
-                return str(reason), []
-            except Exception as error:  # the arm that would not have run may fail in any way
-                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-                if "Flag" in str(error) and owner_of(frame) not in plain:  # torch wants a bool
-                    plain.add(owner_of(frame))
-                    return failure(thawed)
-                if "Unjoined" in str(error):
-                    return "its arms do more than pad, crop or work out amounts", []
-                return f"with both arms run, the module raises ({brief(error, 120)})", []
-            if difference(outputs, sample.outputs, _ROUNDING):
-                return "with both arms run, the module gives other outputs", []
-            runs.append(decisions.seen)
-        seen = sorted({decision for run in runs for decision in run})
-        return None, [d for d in seen if _changes(d, [run[d] for run in runs])]
-
     progress("Thawing the module's padding")
-    with rewritten(files, decisions):
-        thawed: list[Decision] = []
-        left: dict[Decision, str] = {}
-        _, changing = failure(thawed)
-        # A thawed flag shows that the branch on it follows from a size too.
-        while new := [d for d in changing if d not in thawed and d not in left]:
-            reason, found = failure([*thawed, *new])
-            if reason is None:
-                thawed, changing = [*thawed, *new], found
-                continue
-            for decision in sorted(
-                new, key=lambda d: (d.what == "if", d.last_line - d.line.number)
-            ):
-                reason, found = failure([*thawed, decision])
-                if reason is None:
-                    thawed, changing = [*thawed, decision], [*changing, *found]
-                else:
-                    left[decision] = reason
-    return Thaw(tuple(sorted(thawed)), left, plain)
+    prover = _Prover(subject, samples)
+    thawed: list[Decision] = []
+    left: dict[Decision, str] = {}
+    needed = prover.attempt(thawed).needed
+    # A thawed flag shows that the branch on it follows from a size too.
+    while new := [d for d in dict.fromkeys(needed) if d not in thawed and d not in left]:
+        if (attempt := prover.attempt([*thawed, *new])).failure is None:
+            thawed, needed = [*thawed, *new], attempt.needed
+            continue
+        for decision in sorted(new, key=lambda d: (d.what == "if", d.last_line - d.line.number)):
+            if (attempt := prover.attempt([*thawed, decision])).failure is None:
+                thawed, needed = [*thawed, decision], [*needed, *attempt.needed]
+            else:
+                left[decision] = attempt.failure
+    return Thaw(tuple(sorted(thawed)), left, prover.plain)
+
+
+class _Prover:
+    def __init__(self, subject: Subject, samples: Samples) -> None:
+        self._subject, self._samples = subject, samples
+        self._chosen = covering(samples.taken)
+        self._chosen += samples.taken[1:2] if len(self._chosen) < 2 else []
+        keys = (key for sample in self._chosen for key in sample.events if key.kind != "border")
+        self._files = {key.line.file for key in keys}
+        self._files |= {line.file for sample in self._chosen for line, _ in sample.reads}
+        self.plain: set[Line] = set()
+
+    def attempt(self, thawed: Collection[Decision]) -> _Attempt:
+        decisions, runs = Decisions(thawed), []
+        with rewritten(decisions, self._files):
+            for sample in self._chosen:
+                decisions.seen = defaultdict(list)
+                if failure := self._failure(sample):
+                    return _Attempt(failure)
+                runs.append(decisions.seen)
+        seen = sorted({decision for run in runs for decision in run})
+        needed = (d for d in seen if d in decisions.open or _changes(d, [run[d] for run in runs]))
+        return _Attempt(None, [d for d in needed if not d.line.only_raises])
+
+    def _failure(self, sample: Sample) -> str | None:
+        watch = Watch(self._samples.size_bounds, self.plain)
+        try:
+            outputs = self._subject(self._samples.axes.inputs(sample.lengths), watch)
+        except NotPadding as reason:
+            return str(reason)
+        except Exception as error:  # the arm that would not have run may fail in any way
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            owner = owner_of([frames[0], *filter(is_the_users, frames)][-1])
+            if isinstance(error, TypeError) and owner not in self.plain:  # torch may want a bool
+                self.plain.add(owner)
+                if (failure := self._failure(sample)) is not None:
+                    self.plain.remove(owner)
+                return failure
+            return f"with both arms run, the module raises ({brief(error, 120)})"
+        if difference(outputs, sample.outputs, _ROUNDING):
+            return "with both arms run, the module gives other outputs"
+        return None
 
 
 def _changes(decision: Decision, runs: Sequence[Sequence[object]]) -> bool:
@@ -109,7 +128,7 @@ def covering(samples: Sequence[Sample]) -> list[Sample]:
         first = samples[0].events
         return {
             (key.kind, key.line, event == first.get(key))
-            if key.kind in ("frozen", "pad")
+            if key.kind in ("number", "key", "border")
             else (key.kind, key.line, key.turn, event.outcome)
             for key, event in sample.events.items()
         } | {sample is samples[0]}

@@ -18,10 +18,10 @@ from collections.abc import Collection, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
+from onnxpad._export.lines import Line
+from onnxpad._export.thaw import calls
 from onnxpad._export.thaw.decisions import Decision, Decisions
-from onnxpad._export.watch import Line
 
-_CALLS = "max min any all int float bool round divmod ceil floor trunc".split()
 _MARK = "onnxpad decisions"
 _THUNK, _RESULT = "onnxpad_thunk", "onnxpad_result"
 _PLAIN = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.If, ast.Pass, ast.Assert)
@@ -38,11 +38,13 @@ for {b}_side in {b}.sides:
 
 
 @contextlib.contextmanager
-def rewritten(
-    files: Collection[str], decisions: Decisions, only: Collection[Decision] | None = None
-) -> Iterator[None]:
-    """With `only`, no other decision is rewritten. A file with no source is left as it is."""
-    codes = {key: code for file in files for key, code in _codes(file, decisions, only).items()}
+def rewritten(decisions: Decisions, watched: Collection[str] = ()) -> Iterator[None]:
+    """Rewrite the thawed decisions. Code with no source is left as it is.
+
+    In the `watched` files, every other decision is reported too, and means what it did.
+    """
+    files = {*watched, *(decision.line.file for decision in decisions.thawed)}
+    codes = {k: code for f in files for k, code in _codes(f, decisions, f in watched).items()}
     with contextlib.ExitStack() as undo:
         for function in gc.get_objects() if codes else ():
             if type(function) is FunctionType and (new := codes.get(_key(function.__code__))):
@@ -56,10 +58,8 @@ def _key(code: CodeType) -> tuple[object, ...]:
     return code.co_filename, code.co_firstlineno, code.co_name, code.co_freevars, names
 
 
-def _codes(
-    file: str, decisions: Decisions, only: Collection[Decision] | None
-) -> dict[tuple[object, ...], CodeType]:
-    rewriter = _Rewriter(file, only)
+def _codes(file: str, decisions: Decisions, is_watched: bool) -> dict[tuple[object, ...], CodeType]:
+    rewriter = _Rewriter(file, decisions.thawed, is_watched=is_watched)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -100,15 +100,14 @@ class _Namespace:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, only: Collection[Decision] | None) -> None:
-        self._file, self._only = file, only
+    def __init__(self, file: str, thawed: Collection[Decision], *, is_watched: bool) -> None:
+        self._file, self._thawed, self._is_watched = file, thawed, is_watched
         self.decisions: dict[str, Decision] = {}
         self._outer: list[set[str]] = []
-        self._rounding: list[Decision] = []
 
     def _decision(self, node: ast.stmt | ast.expr, what: str) -> Decision | None:
         found = Decision(Line(self._file, node.lineno), node.col_offset, what, node.end_lineno or 0)
-        return found if self._outer and (self._only is None or found in self._only) else None
+        return found if self._outer and (self._is_watched or found in self._thawed) else None
 
     def _constant(self, decision: Decision) -> ast.expr:
         self.decisions[name := f"{_MARK} {len(self.decisions)}"] = decision
@@ -116,7 +115,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _through(
         self, method: str, decision: Decision, node: ast.expr, *args: ast.expr
-    ) -> ast.expr:
+    ) -> ast.Call:
         function = ast.Attribute(_here(), method, ast.Load())
         return ast.copy_location(ast.Call(function, [self._constant(decision), *args], []), node)
 
@@ -141,7 +140,11 @@ class _Rewriter(ast.NodeTransformer):
     def _with_one_return(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """`if test: return x` and the lines after it become the two arms of one branch."""
         for at, node in enumerate(block):
-            if isinstance(node, ast.If) and self._decision(node, "if") and _returns([node]):
+            if (
+                isinstance(node, ast.If)
+                and self._decision(node, "if") in self._thawed
+                and _returns([node])
+            ):
                 if (body := _as_arms(block[at:])) and _assigned(body) is not None:
                     end = ast.copy_location(ast.Return(ast.Name(_RESULT, ast.Load())), node)
                     return [*block[:at], *body, end]
@@ -149,8 +152,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> Any:
         decision, names = self._decision(node, "if"), _assigned([*node.body, *node.orelse])
-        if decision is None or not names or not self._outer[-1].isdisjoint(names):
-            return self.generic_visit(node)
+        can_thaw = names and self._outer[-1].isdisjoint(names)
+        if decision is None or decision not in self._thawed or not can_thaw:
+            self.generic_visit(node)
+            if decision and (can_thaw or _returns([node])):
+                node.test = self._through("test", decision, node.test, node.test)
+            return node
+        assert names
         for statement in ast.walk(node):
             for block in (
                 (statement.body, statement.orelse) if isinstance(statement, ast.If) else ()
@@ -190,7 +198,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> Any:
         """`a < b < c` hides an `and`."""
         terms = [node.left, *node.comparators]
-        if len(terms) == 2 or not all(map(_can_repeat, terms[1:-1])):
+        parts = [self._decision(term, "and") for term in terms[:-2]]
+        if not any(parts) or not all(map(_can_repeat, terms[1:-1])):
             return self.generic_visit(node)
         pairs: list[ast.expr] = [
             ast.copy_location(ast.Compare(a, [op], [copy.deepcopy(b)]), a)
@@ -206,23 +215,18 @@ class _Rewriter(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         decision = isinstance(node.op, ast.FloorDiv) and self._decision(node.right, "//")
         self.generic_visit(node)
-        if decision:
-            return self._through("floor_division", decision, node, node.left, node.right)
-        if self._rounding and isinstance(node.op, ast.Div | ast.Mult):
-            node.left, node.right = (
-                self._through("precise", self._rounding[-1], side, side)
-                for side in (node.left, node.right)
-            )
-        return node
+        operands = node.left, node.right
+        return self._through("floor_division", decision, node, *operands) if decision else node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-        decision = name in _CALLS and node.args and not node.keywords and self._decision(node, name)
-        outer, is_rounded = self._rounding, name in ("int", "round", "ceil", "floor", "trunc")
-        self._rounding = [decision] if decision and is_rounded else []
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
+        decision = name in calls.NAMES and self._decision(node, name)
         self.generic_visit(node)
-        self._rounding = outer
-        return self._through("call", decision, node, node.func, *node.args) if decision else node
+        if not decision:
+            return node
+        made = self._through("call", decision, node, node.func, *node.args)
+        made.keywords = node.keywords
+        return made
 
 
 def _here() -> ast.expr:
@@ -242,9 +246,9 @@ def _can_wait(node: ast.expr) -> bool:
 
 
 def _can_repeat(node: ast.expr) -> bool:
-    calls = (part.func for part in ast.walk(node) if isinstance(part, ast.Call))
-    names = (getattr(function, "attr", getattr(function, "id", None)) for function in calls)
-    return _can_wait(node) and all(name in ("size", "len", *_CALLS) for name in names)
+    called = (part.func for part in ast.walk(node) if isinstance(part, ast.Call))
+    names = (getattr(function, "attr", getattr(function, "id", None)) for function in called)
+    return _can_wait(node) and all(name in ("size", *calls.NAMES) for name in names)
 
 
 def _returns(block: Sequence[ast.stmt]) -> bool:

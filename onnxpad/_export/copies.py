@@ -1,0 +1,101 @@
+"""Copies of a module that share its weights, so that running one leaves the original as it was."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_LARGEST_COPIED = 1 << 12  # elements. A layer may update a small parameter, such as a codebook.
+
+
+class Copier:
+    """State at any depth is copied. What cannot be copied, such as a lock, is shared."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._layers = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+        weights = (x for layer in self._layers for x in layer.parameters(recurse=False))
+        self._shared: list[Any] = [x for x in weights if x.numel() > _LARGEST_COPIED]
+        self._has_looked = False
+
+    def __call__(self) -> Any:
+        if not self._layers:
+            return self._module
+        try:
+            return self._copy(self._module, self._shared)
+        except Exception:  # an object may refuse to be copied in any way
+            if self._has_looked:
+                raise
+        self._has_looked = True
+        for value in self._attributes():
+            self._shared += self._uncopyable(value, set())
+        return self()
+
+    def _attributes(self) -> Iterator[Any]:
+        return (value for layer in self._layers for value in vars(layer).values())
+
+    def _uncopyable(self, value: Any, seen: set[int]) -> list[Any]:
+        """The innermost objects that keep the value from being copied."""
+        if id(value) in seen:
+            return []
+        seen.add(id(value))
+        try:
+            self._copy(value, [*self._shared, *self._layers])
+        except Exception:
+            parts = (
+                value.values()
+                if isinstance(value, dict)
+                else getattr(value, "__dict__", {}).values()
+            )
+            parts = value if isinstance(value, list | tuple) else parts
+            is_opaque = isinstance(value, types.ModuleType)
+            inner = [] if is_opaque else [x for part in parts for x in self._uncopyable(part, seen)]
+            return inner or [value]
+        return []
+
+    def _copy(self, value: Any, shared: list[Any]) -> Any:
+        memo = {id(each): each for each in shared}
+        # deepcopy shares a function, and so whatever that has closed over, such as `self`.
+        closures = [f for f in self._attributes() if getattr(f, "__closure__", None)]
+        cells: dict[int, tuple[Any, Any]] = {}
+        for function in (f for f in closures if isinstance(f, types.FunctionType)):
+            memo[id(function)], own = self._with_own_cells(function)
+            cells |= own
+        with _ComputedTensors():
+            copied = copy.deepcopy(value, memo)
+        for cell, layer in cells.values():
+            cell.cell_contents = memo.get(id(layer), layer)
+        return copied
+
+    def _with_own_cells(self, function: Any) -> tuple[Any, dict[int, tuple[Any, Any]]]:
+        """A copy of the function, and each new cell of it with the layer that the old one held."""
+        own, closure = {}, []
+        for cell in function.__closure__:
+            holds_a_layer = cell != types.CellType() and isinstance(
+                cell.cell_contents, torch.nn.Module
+            )
+            closure.append(types.CellType() if holds_a_layer else cell)
+            if holds_a_layer:
+                own[id(closure[-1])] = closure[-1], cell.cell_contents
+        if not own:
+            return function, own
+        made = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, tuple(closure)
+        )
+        made.__kwdefaults__ = function.__kwdefaults__
+        vars(made).update(vars(function))
+        return made, own
+
+
+class _ComputedTensors(TorchFunctionMode):
+    """deepcopy refuses a tensor that has a gradient's history, such as weight_norm's weight."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
