@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx.defs import get_schema
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
@@ -138,9 +139,10 @@ class Slice(OpRun):
 
 _OPS = [Pad, Expand, Gather, Slice, type("Pad", (Pad,), {"op_domain": CUSTOM_DOMAIN})]
 _OPS += (type(name, (_Window,), {"op_domain": window.domain_of(name)}) for name in window.OPERATORS)
-# onnx has these only from opset 19 on, where they mean the same.
+# onnx has these only from opset 19 on, where they mean the same. Its newest schema can have
+# attributes that its newest implementation does not take.
 _OPS += (
-    type(name, (load_op("", name),), {"op_domain": domain})
+    type(name, (load_op("", name),), {"op_domain": domain, "op_schema": get_schema(name, 21)})
     for name in PAIR
     for domain in ("", window.ORT_DOMAIN)
 )
