@@ -14,7 +14,7 @@ from onnxpad._analysis.symbols import Symbol, length
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Fragment, Operand
 from onnxpad._files.weights import Weights
-from onnxpad._forms.gather import gather_borders, gather_whole
+from onnxpad._forms.gather import gather_borders, gather_whole, of_doubles
 from onnxpad._forms.pad_node import custom_op, pad_and_slice, pad_node, pad_one_more, pad_with_fill
 from onnxpad._forms.retyped import Write, dequantised, on_integers, widened
 from onnxpad._forms.slice_concat import Flip, slice_concat
@@ -42,6 +42,8 @@ FORMS: dict[str, Write] = {
     "Cast, Pad and Slice": widened(pad_and_slice),
     "Gather/Concat": gather_borders,
     "Gather": gather_whole,
+    "Gather/Concat by float remainders": functools.partial(gather_borders, remainder=of_doubles),
+    "Gather by float remainders": functools.partial(gather_whole, remainder=of_doubles),
     "Cast and Slice/Concat": widened(slice_concat),
     "Cast and forward Slice/Concat": widened(functools.partial(slice_concat, flip=Flip.BY_ELEMENT)),
     "strided Slice/Concat": functools.partial(slice_concat, flip=Flip.SHUFFLE),

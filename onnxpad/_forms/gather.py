@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +14,24 @@ from onnxpad._meaning.pad import FILL, Array, Axis, Mode, Pad, source_indices
 
 _MOST_STORED = 1 << 16
 
+Remainder = Callable[[Builder, Int, Int], Int]
 
-def gather_borders(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+
+def _of_integers(b: Builder, i: Int, period: Int) -> Int:
+    return b.compute("Mod", i, period)
+
+
+def of_doubles(b: Builder, i: Int, period: Int) -> Int:
+    """A remainder in float64, which is exact below 2**53. tract cannot divide by a symbol."""
+    if b.opset < 10:
+        raise Unavailable
+    doubles = (b.cast(b.value(each), np.dtype(np.float64)) for each in (i, period))
+    return b.cast(b.op("Mod", *doubles, fmod=1), np.dtype(np.int64))
+
+
+def gather_borders(
+    b: Builder, x: ir.Value, pad: Pad, remainder: Remainder = _of_integers
+) -> ir.Value:
     """Concat copies the body, which is faster than gathering it element by element."""
     if pad.mode is Mode.CONSTANT or any(a.may_crop or not a.constant for a in pad.axes):
         raise Unavailable
@@ -27,16 +44,18 @@ def gather_borders(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
             raise Unavailable
         for at_end, width in enumerate((begin, end)):
             if width:
-                indices = _border_indices(b, pad.mode, size, width, at_end=bool(at_end))
+                indices = _border_indices(b, pad.mode, size, width, remainder, at_end=bool(at_end))
                 parts.insert(len(parts) * at_end, b.op("Gather", x, indices, axis=axis.index))
         x = b.concat(parts, axis.index)
     return x
 
 
-def gather_whole(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
+def gather_whole(
+    b: Builder, x: ir.Value, pad: Pad, remainder: Remainder = _of_integers
+) -> ir.Value:
     """One Gather for each axis. In constant mode it reads one added row of the fill."""
     for axis in pad.axes:
-        indices = _all_indices(b, x, pad.mode, axis)
+        indices = _all_indices(b, x, pad.mode, axis, remainder)
         if pad.mode is Mode.CONSTANT and axis.may_grow:
             x = b.concat([x, border(b, x, pad, axis.index, 1)], axis.index)
         x = b.op("Gather", x, indices, axis=axis.index)
@@ -44,17 +63,21 @@ def gather_whole(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     return x
 
 
-def _border_indices(b: Builder, mode: Mode, size: Int, width: int, *, at_end: bool) -> Int | Array:
+def _border_indices(
+    b: Builder, mode: Mode, size: Int, width: int, remainder: Remainder, *, at_end: bool
+) -> Int | Array:
     if mode is Mode.EDGE and (not at_end or b.opset >= 11):
         return np.full(width, size - 1 if isinstance(size, int) and at_end else -at_end, np.int64)
     offsets = np.arange(width, dtype=np.int64) - (0 if at_end else width)
     if isinstance(size, int) and size <= _MOST_STORED:
         indices = source_indices(mode, size, width, width)
         return indices[-width:] if at_end else indices[:width]
-    return _fold(b, mode, b.compute("Add", offsets, size if at_end else 0), size)
+    return _fold(b, mode, b.compute("Add", offsets, size if at_end else 0), size, remainder)
 
 
-def _all_indices(b: Builder, x: ir.Value, mode: Mode, axis: Axis) -> Int | Array:
+def _all_indices(
+    b: Builder, x: ir.Value, mode: Mode, axis: Axis, remainder: Remainder
+) -> Int | Array:
     if axis.constant and axis.size is not None and axis.size + sum(axis.constant) <= _MOST_STORED:
         indices = source_indices(mode, axis.size, *axis.constant)
         return np.where(indices == FILL, axis.size, indices)
@@ -72,10 +95,11 @@ def _all_indices(b: Builder, x: ir.Value, mode: Mode, axis: Axis) -> Int | Array
         for n in bounds
     ]
     positions = b.op("Range", *scalars)
-    return b.compute("Add", _fold(b, mode, positions, size) if axis.may_grow else positions, first)
+    folded = _fold(b, mode, positions, size, remainder) if axis.may_grow else positions
+    return b.compute("Add", folded, first)
 
 
-def _fold(b: Builder, mode: Mode, i: Int, size: Int) -> Int:
+def _fold(b: Builder, mode: Mode, i: Int, size: Int, remainder: Remainder) -> Int:
     """Bring each position `i` onto an axis of length `size`. In constant mode, -1 is the fill."""
     if mode is Mode.SYMMETRIC:
         raise Unavailable
@@ -84,10 +108,10 @@ def _fold(b: Builder, mode: Mode, i: Int, size: Int) -> Int:
     if mode is Mode.WRAP:
         # tract gives a remainder the sign of the dividend, so no negative one is relied on.
         period = b.compute("Max", size, 1)
-        return b.compute("Mod", b.compute("Add", b.compute("Mod", i, period), period), period)
+        return remainder(b, b.compute("Add", remainder(b, i, period), period), period)
     last = b.compute("Sub", size, 1)
     if mode is Mode.EDGE:
         return b.compute("Min", b.compute("Max", i, 0), last)
     period = b.compute("Max", b.compute("Add", last, last), 1)
-    phase = b.compute("Mod", b.op("Abs", i), period)
+    phase = remainder(b, b.op("Abs", i), period)
     return b.compute("Min", phase, b.compute("Sub", period, phase))

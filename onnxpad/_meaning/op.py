@@ -42,6 +42,9 @@ class Trait(Enum):
     COMPUTED = auto()  # bounds or indices known only at run time
     FROM_DATA = auto()  # amounts, bounds or sizes that the sizes of tensors do not decide
     MAY_CUT_NOTHING = auto()  # a part of a border, which on a short axis is empty
+    MAY_CLAMP = auto()  # on a short axis, a bound lies beyond the end
+    DIVIDES_BY_A_SIZE = auto()  # indices or amounts come from a remainder by a dynamic size
+    TAKES_ABS = auto()  # they come from an absolute value
     NEGATIVE_ZERO = auto()
     INNER_AXIS = auto()  # any axis but the last
     CHANNEL_AXIS = auto()  # the second of four

@@ -68,6 +68,15 @@ class Span:
         return range(first, first + self.stride) if self.size is None else [self.size]
 
     @property
+    def short_sizes(self) -> Sequence[int]:
+        """Some lengths below `sizes` that a dynamic axis may have: the least, and the kernel's."""
+        fills = self.reach - self.begin - self.end
+        least = max(self.stride - self.offset, self.min_length)
+        drawn = {1, 2, least, fills - 1, fills, self.kernel, self.reach}
+        short = (n for n in sorted(drawn) if max(self.min_length, 1) <= n < self.sizes[0])
+        return [n for n in short if self.size is None and self.length(n) > 0]
+
+    @property
     def offset(self) -> int:
         """The constant c in the output's length: (n + c) // stride, or n * stride + c."""
         if self.transposed:

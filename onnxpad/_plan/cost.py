@@ -28,6 +28,7 @@ class Cost(NamedTuple):
     illegal: int = 0
     silent: int = 0
     refused: int = 0
+    may_be_wrong: int = 0
     not_portable: int = 0
     wrong_when_short: int = 0
     refused_when_short: int = 0
@@ -54,6 +55,8 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
             return None
         if objection.limit.effect is Effect.SLOW and goal.is_cautious:
             return None  # no other runtime is put at risk for the speed of one
+        if objection.is_error and not objection.certain:
+            return "may_be_wrong"  # which is better than a model that never runs
         if not objection.only_refuses_some:
             return _HARMS[objection.limit.effect]
         is_old = objection.op.pad is not None or not patch.replacements

@@ -20,12 +20,13 @@ from onnxpad._files import protos
 from onnxpad._files.convert import all_nodes, to_ir, to_proto
 from onnxpad._files.load import Source
 from onnxpad._forms.catalogue import build
-from onnxpad._meaning.op import CUSTOM_DOMAIN
+from onnxpad._meaning.op import CUSTOM_DOMAIN, Surroundings
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes import opset as conversion
 from onnxpad._passes import rewrite, shapes, specialise
 from onnxpad._passes.context import Goal
 from onnxpad._plan.planner import Choice, Planner, Trials
+from onnxpad._read.describe import describe
 from onnxpad._read.site import PadSite, Site
 from onnxpad._read.survey import Survey, survey
 from onnxpad._read.windows import is_window
@@ -107,17 +108,26 @@ def make(source: Source, goal: Goal, opset: str | int, trials: Trials | None = N
 def _opset_on_the_device(current: Survey, goal: Goal) -> int | None:
     """A lower opset at which more convolutions and pools stay on the accelerator, if there is one.
 
-    A pad needs none, since it has other forms.
+    A pad needs none, since it has other forms. An operator that pads nothing has no other form, so
+    it must be right on the accelerator as it is.
     """
+    facts, padded = current.facts, {site.last for site in current.sites}
     ops = {op for site in current.sites for op in site.ops if op.window}
+    others = (node for node in all_nodes(facts.model) if is_window(node) and node not in padded)
+    bare = {describe(node, facts, Surroundings(), node.outputs[0]) for node in others}
 
-    def leaving(opset: int) -> int:
-        raised = objections_to((replace(op, opset=opset) for op in ops), goal.targets)
-        return sum(objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in raised)
+    def harms(opset: int) -> tuple[int, int]:
+        failing, leaving = (
+            objections_to((replace(op, opset=opset) for op in each), goal.targets)
+            for each in (bare, ops)
+        )
+        return (
+            sum(objection.is_error for objection in failing),
+            sum(objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in leaving),
+        )
 
-    start = current.facts.opset
-    best = min(range(start, WRAP_OPSET - 1, -1), key=leaving, default=start)
-    return None if best == start else best
+    best = min(range(facts.opset, WRAP_OPSET - 1, -1), key=harms, default=facts.opset)
+    return None if best == facts.opset else best
 
 
 def _may_gain_from_wrap(current: Survey, goal: Goal) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -62,6 +63,7 @@ def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -
     near = _neighbours(node.inputs[0], output, facts)
     near |= beyond if end in _aliases(output, facts) else Surroundings()
     traits |= near.traits | {*_spelling(node, facts)} | beyond.traits & {Trait.MUST_TAKE_EMPTY}
+    traits |= {*_arithmetic_traits(node, facts)}
     if pad and any(isinstance(a, RunTime) and a.from_data for a in pad.amounts):
         traits |= {Trait.FROM_DATA}
     if pad and pad.fill and pad.dtype and _is_negative_zero(decode_fill(pad.fill, pad.dtype)):
@@ -197,8 +199,24 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
         yield Trait.JOINS_A_CONSTANT
     if node.op_type == "Expand" and _is_negative_zero(facts[node.inputs[0]].constant):
         yield Trait.NEGATIVE_ZERO
+    if node.op_type == "Gather":
+        yield from _arithmetic_traits(node, facts)
     if node.op_type == "Slice":
         yield from _slice_traits(node, facts)
+
+
+def _arithmetic_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
+    """How the amounts of a Pad, or the indices of a Gather, are worked out at run time."""
+    pending = list(node.inputs[1:2])
+    for value in itertools.islice(pending, _FARTHEST):
+        if not value or facts.is_constant(value) or not (maker := value.producer()):
+            continue
+        if maker.op_type == "Abs":
+            yield Trait.TAKES_ABS
+        if maker.op_type == "Mod" and not facts.attributes(maker).get("fmod"):
+            yield from [Trait.DIVIDES_BY_A_SIZE] * (facts[maker.inputs[1]].constant is None)
+        if maker.op_type in (*symbols.ARITHMETIC, "Concat", "Slice", "Cast"):
+            pending += maker.inputs
 
 
 def _is_negative_zero(fill: Array | None) -> bool:
@@ -206,10 +224,10 @@ def _is_negative_zero(fill: Array | None) -> bool:
 
 
 def _slice_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
-    shape, contents = facts[node.inputs[0]].shape, [facts[v].content for v in node.inputs]
+    dims, contents = facts[node.inputs[0]].dims, [facts[v].content for v in node.inputs]
     try:
         cuts = folding.slice_arguments(contents, facts.attributes(node))
-        sizes = [shape[axis] if shape else None for axis, *_ in cuts]
+        sizes = [dims[axis] if dims else symbols.length() for axis, *_ in cuts]
     except folding.CANNOT_FOLD:
         return
     readers = (reader for reader, _ in past_a_pair(node.outputs[0]).uses())
@@ -218,9 +236,13 @@ def _slice_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
         if abs(step) > 1:
             yield Trait.STRIDED
         if step < 0:
-            from_end = isinstance(start, int) and (start == -1 or start >= (size or LONGEST) - 1)
+            last = (size if isinstance(size, int) else LONGEST) - 1
+            from_end = isinstance(start, int) and (start == -1 or start >= last)
             yield Trait.WHOLE_FLIP if from_end else Trait.PARTIAL_FLIP
-        elif size is None and (start, stop) == (1, -1) and feeds_more:
+        elif not isinstance(size, int) and (start, stop) == (1, -1) and feeds_more:
             yield Trait.MAY_CUT_NOTHING
         if step > 0 and start != 0 and not feeds_more:
             yield Trait.CROPS_THE_BEGINNING
+        bounds = (abs(n) for n in (start, stop) if isinstance(n, int) and abs(n) < LONGEST)
+        if isinstance(size, symbols.Symbol) and max(bounds, default=0) > max(size.low, 1):
+            yield Trait.MAY_CLAMP

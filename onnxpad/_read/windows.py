@@ -22,7 +22,10 @@ def is_window(node: ir.Node) -> bool:
 
 
 def read(node: ir.Node, facts: Facts) -> Site | None:
-    """Read a convolution or a pool into a site. Returns None if it pads nothing."""
+    """Read a convolution or a pool into a site. Returns None if it pads nothing.
+
+    A dilated pool or ConvTranspose is always one, since some runtimes misplace its windows.
+    """
     assert node.inputs[0] is not None
     try:
         operator = _window(node, facts)
@@ -33,7 +36,8 @@ def read(node: ir.Node, facts: Facts) -> Site | None:
             return None
         return Site(nodes=(node,), source=node.inputs[0], obstacle=str(reason))
     site = WindowSite(nodes=(node,), source=node.inputs[0], window=operator)
-    return site if operator.has_padding else None
+    is_spread = operator.op not in window.CONVS and any(s.reach > s.kernel for s in operator.spans)
+    return site if operator.has_padding or is_spread else None
 
 
 def window_of(node: ir.Node, facts: Facts) -> Window | None:

@@ -71,7 +71,10 @@ class Target:
         return Version(self.version or self.runtime.newest or "0")
 
     def suffers(self, limit: Limit) -> bool:
-        if self.only and limit.since and self.release < Version(limit.since):
+        """A fault that came and went in a later major version is not held against this one."""
+        since = Version(limit.since or "0")
+        is_passing = limit.fixed_in and since.major > self.release.major
+        if self.release < since and (self.only or is_passing):
             return False
         return limit.fixed_in is None or self.release < Version(limit.fixed_in)
 

@@ -115,6 +115,7 @@ EMPTY = When(lambda op: op.shape is not None and 0 in op.shape) | has(Trait.MUST
 DYNAMIC_SHAPE = When(lambda op: op.shape is None or None in op.shape)
 
 SLICES_NOTHING = When(lambda op: Applies(Trait.MAY_CUT_NOTHING in op.traits))
+CLAMPS = When(lambda op: Applies(Trait.MAY_CLAMP in op.traits))
 
 EMPTY_OUTPUT = _of_pad(lambda pad: 0 in (pad.output_shape or ()))
 RUN_TIME_AMOUNTS = _of_pad(lambda pad: not pad.has_constant_amounts)

@@ -53,11 +53,12 @@ class Effect(Enum):
 class Measured:
     """Seen on the real runtime. `case` is the smallest model that shows it, as ONNX text.
 
-    Its dynamic axes are run at `length`.
+    Its dynamic axes are run at `length`, after a run at `first_length` if it has one.
     """
 
     case: str
     length: int
+    first_length: int | None = None
 
     def model(self) -> onnx.ModelProto:
         """An input named `w` stands for a weight, and is given values."""

@@ -156,6 +156,13 @@ _LIMITS = (
         w.LAST_WINDOW_CASE,
     ),
     Limit(
+        "ceil-mode",
+        w.ONLY_OVERHANG,
+        Effect.WRONG_VALUES,
+        "ncnn gives a wrong shape for a pool whose only window is the one that ceil_mode adds.",
+        w.ONLY_OVERHANG_CASE,
+    ),
+    Limit(
         "average-divisor",
         w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG,
         Effect.WRONG_VALUES,

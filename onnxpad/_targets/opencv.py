@@ -1,4 +1,4 @@
-"""OpenCV's dnn module. Version 5 has a new engine, with other limits than version 4."""
+"""OpenCV's dnn module. Version 5 has a new engine, and 5.0 still has some faults of 4."""
 
 from dataclasses import replace
 
@@ -27,6 +27,15 @@ def _wrong_in_4(code: str, when: When, cause: str, evidence: Measured) -> Limit:
     return replace(_version_4(code, when, cause, evidence), effect=Effect.WRONG_VALUES)
 
 
+def _wrong_up_to_5_0(code: str, when: When, cause: str, evidence: Measured) -> Limit:
+    cause = f"Before 5.1, OpenCV {cause}."
+    return Limit(code, when, Effect.WRONG_VALUES, cause, evidence, fixed_in="5.1")
+
+
+def _only_5_0(code: str, when: When, effect: Effect, cause: str, evidence: Measured) -> Limit:
+    return Limit(code, when, effect, f"OpenCV 5.0 {cause}.", evidence, "5", "5.1")
+
+
 def _ends_otherwise(span: Span, n: int) -> bool:
     """Version 4 drops a last window by the end's padding, if any, and not by the beginning's."""
     length = w.ceil_length(span, n)
@@ -41,6 +50,13 @@ def _is_dilated_after_one_column(window: Window) -> bool:
 
 
 _BY_TORCH = c.has(Trait.MADE_BY_TORCH)
+_DEPTHWISE_KERNEL = (  # the convolutions that version 4 has a kernel of their own for
+    w.CONV
+    & w.GROUPED
+    & w.holds(lambda window: window.weight is None or window.weight[1] in (1, None))
+    & w.on_every_axis(lambda s, n: s.kernel == 3 and s.stride <= 2 and s.amounts(n)[0] <= 1)
+)
+_BEGINS_BY_THE_SIZE = w.at_some_lengths(lambda s, n: s.amounts(n)[0] != s.amounts(n + 1)[0])
 
 _LIMITS = (
     Limit(
@@ -82,8 +98,44 @@ _LIMITS = (
         "empty-slice",
         c.SLICES_NOTHING,
         Effect.REFUSED,
-        "OpenCV refuses to flip an empty Slice, as reflecting a very short axis needs.",
+        "OpenCV 5 refuses to flip an empty Slice, as reflecting a very short axis needs.",
         EMPTY_FLIP_CASE,
+        since="5.1",
+    ),
+    _only_5_0(
+        "empty-slice", c.SLICES_NOTHING, Effect.CRASH, "crashes on an empty Slice", EMPTY_FLIP_CASE
+    ),
+    _only_5_0(
+        "run-time-amounts",
+        c.has(Trait.TAKES_ABS),
+        Effect.REFUSED,
+        "has no Abs of integers, with which these amounts or indices are worked out",
+        case(
+            "(float[n] x) => (float[?] y) <int64[2] k = {3,4}>"
+            "{ s = Shape (x) d = Sub (k, s) i = Abs (d) y = Gather (x, i) }"
+        ),
+    ),
+    _only_5_0(
+        "same-padding",
+        ~w.TRANSPOSED
+        & w.on_any_axis(lambda s, n: s.same and s.amounts(n)[0] != (s.kernel - 1) // 2),
+        Effect.WRONG_VALUES,
+        "works out SAME padding as if there were no stride",
+        w.case("MaxPool", "6,6", 'kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER"'),
+    ),
+    _only_5_0(
+        "average-divisor",
+        w.AVERAGE & w.COUNTS_PADDING & w.OVERHANG,
+        Effect.WRONG_VALUES,
+        "counts the overhang that ceil_mode adds to an average",
+        w.CEILED_AVERAGE_CASE,
+    ),
+    _only_5_0(
+        "ceil-mode",
+        w.DROPS_LAST_WINDOW,
+        Effect.WRONG_VALUES,
+        "keeps a last window of ceil_mode that starts in the padding",
+        w.LAST_WINDOW_CASE,
     ),
     _version_4(
         "unsupported-mode",
@@ -174,7 +226,7 @@ _LIMITS = (
         "counts padding in an average if the model's producer is pytorch, whatever the node says",
         w.case("AveragePool", "4,4", "kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1"),
     ),
-    _wrong_in_4(
+    _wrong_up_to_5_0(
         "same-padding",
         (w.SAME_LOWER & w.UNEVEN)
         | (w.SAME & w.SPREAD & w.PADDED)
@@ -189,6 +241,22 @@ _LIMITS = (
         w.case("MaxPool", "4", 'kernel_shape=[3], auto_pad="SAME_UPPER"'),
     ),
     _wrong_in_4(
+        "same-padding",
+        w.CONV & _BEGINS_BY_THE_SIZE,
+        "keeps the SAME amounts of a Conv's first input for every later size",
+        replace(
+            w.case("Conv", "h,h", 'kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER"'),
+            first_length=7,
+        ),
+    ),
+    _wrong_in_4(
+        "same-padding",
+        ~w.TRANSPOSED
+        & w.on_any_axis(lambda s, n: s.same and s.stride > s.kernel and s.amounts(n)[0]),
+        "does not pad for SAME if the stride is longer than the kernel",
+        w.case("Conv", "6,6", 'kernel_shape=[3,3], strides=[5,5], auto_pad="SAME_UPPER"'),
+    ),
+    _wrong_up_to_5_0(
         "same-padding",
         w.TRANSPOSED & w.SAME & w.STRIDED,
         "gives a strided ConvTranspose with SAME a wrong shape",
@@ -207,7 +275,7 @@ _LIMITS = (
         "refuses uneven pads on ConvTranspose",
         w.case("ConvTranspose", "4,4", "kernel_shape=[2,2], pads=[0,0,1,1]"),
     ),
-    _wrong_in_4(
+    _wrong_up_to_5_0(
         "uneven-pads",
         w.CONV
         & w.READS_ONLY_PADDING
@@ -222,6 +290,36 @@ _LIMITS = (
         w.case("Conv", "7,7", "kernel_shape=[3,3], dilations=[2,2], pads=[1,1,1,1], group=4"),
     ),
     _wrong_in_4(
+        "uneven-pads",
+        _DEPTHWISE_KERNEL & w.dimensions(2) & w.holds(lambda window: window.spans[0].end > 1),
+        "gets a depthwise convolution of 3 wrong if two rows of padding end it",
+        w.case("Conv", "4,4", "kernel_shape=[3,3], pads=[0,0,2,0], group=4"),
+    ),
+    _wrong_in_4(
+        "uneven-pads",
+        _DEPTHWISE_KERNEL & w.on_any_axis(lambda span, n: n == 1),
+        "gets a padded depthwise convolution of 3 wrong on a map that is one high or one wide",
+        w.case("Conv", "1,5", "kernel_shape=[3,3], pads=[1,1,1,1], group=4"),
+    ),
+    _wrong_in_4(
+        "dilation",
+        (w.POOL | w.TRANSPOSED) & w.SPREAD,
+        "ignores the dilations of a pool, and gives a dilated ConvTranspose a wrong shape",
+        w.DILATED_POOL_CASE,
+    ),
+    _version_4(
+        "unsupported-op",
+        w.one_of("LpPool") | (w.TRANSPOSED & ~w.dimensions(2)),
+        "has no LpPool, and has ConvTranspose only in two dimensions",
+        w.case("ConvTranspose", "4", "kernel_shape=[3], pads=[1,1]"),
+    ),
+    _version_4(
+        "ceil-mode",
+        w.ONLY_OVERHANG,
+        "refuses a pool whose only window is the one that ceil_mode adds",
+        w.ONLY_OVERHANG_CASE,
+    ),
+    _wrong_up_to_5_0(
         "output-shape",
         w.OUTPUT_SHAPE & (w.PADDED | w.SAME),
         "ignores ConvTranspose's output_shape",

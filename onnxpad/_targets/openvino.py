@@ -92,10 +92,10 @@ _LIMITS = (
     ),
     Limit(
         "ceil-mode",
-        w.POOL & ~w.SAME & w.on_any_axis(lambda span, n: n + span.begin + span.end < span.reach),
+        w.ONLY_OVERHANG,
         Effect.REFUSED,
         "OpenVINO refuses a pool whose only window is the one that ceil_mode adds.",
-        w.case("MaxPool", "2,2", "kernel_shape=[3,3], strides=[2,2], ceil_mode=1"),
+        w.ONLY_OVERHANG_CASE,
     ),
     Limit(
         "average-divisor",

@@ -175,6 +175,13 @@ _LIMITS = (
         w.LAST_WINDOW_CASE,
     ),
     Limit(
+        "ceil-mode",
+        w.ONLY_OVERHANG,
+        Effect.REFUSED,
+        "QNN refuses a pool whose only window is the one that ceil_mode adds.",
+        w.ONLY_OVERHANG_CASE,
+    ),
+    Limit(
         "average-divisor",
         w.fused_or_not(w.AVERAGE & w.PADDED) & _IN_FLOAT,
         Effect.WRONG_VALUES,

@@ -14,6 +14,7 @@ _FLOATS = ("float32", "float16")
 _WORDS = (*_FLOATS, "int32", "uint32")
 _PAD_ON_GPU = c.PAD & c.dtype_in(*_FLOATS) & ~c.opset_from(23)
 _WINDOW_ON_GPU = c.dtype_in(*_FLOATS) & ~c.opset_from(22)
+_POOL = (w.MAX_POOL | w.AVERAGE) & _WINDOW_ON_GPU
 _TRANSPOSED = w.TRANSPOSED & _WINDOW_ON_GPU
 
 _SHARED = (*ort_cpu.OPTIMISER, *ort_cpu.WINDOWS, ort_cpu.POOLING[-1])
@@ -35,6 +36,36 @@ def _as_on_the_cpu(limit: Limit) -> Limit:
 
 _LIMITS = (
     ort_webgpu.NO_WINDOW_KERNEL,
+    replace(ort_webgpu.AS_A_PRODUCT, when=ort_webgpu.AS_A_PRODUCT.when & _WINDOW_ON_GPU),
+    ort_webgpu.NO_TRANSPOSED_VOLUME,
+    Limit(
+        "unsupported-rank",
+        ort_webgpu.GROUPED_VOLUME & _WINDOW_ON_GPU,
+        Effect.WRONG_VALUES,
+        "onnxruntime-web gets a grouped Conv in three dimensions wrong.",
+        ort_webgpu.GROUPED_VOLUME_CASE,
+    ),
+    Limit(
+        "unsupported-rank",
+        _POOL & w.dimensions(3),
+        Effect.REFUSED,
+        "onnxruntime-web refuses a pool in three dimensions.",
+        w.case("MaxPool", "3,3,3", "kernel_shape=[3,3,3], pads=[1,1,1,1,1,1]"),
+    ),
+    Limit(
+        "dilation",
+        _POOL & w.SPREAD,
+        Effect.WRONG_VALUES,
+        "onnxruntime-web ignores the dilations of a pool.",
+        w.DILATED_POOL_CASE,
+    ),
+    Limit(
+        "same-padding",
+        _POOL & w.SAME & w.DILATED & ~w.SPREAD,
+        Effect.REFUSED,
+        "onnxruntime-web refuses SAME on a pool with dilations, even where they change nothing.",
+        w.case("MaxPool", "4,4", 'kernel_shape=[3,1], dilations=[1,2], auto_pad="SAME_UPPER"'),
+    ),
     Limit(
         "leaves-accelerator",
         w.ANY & c.opset_from(22),
@@ -112,7 +143,7 @@ _LIMITS = (
     ),
     Limit(
         "ceil-mode",
-        (w.MAX_POOL | w.AVERAGE) & w.CEIL_MODE & _WINDOW_ON_GPU,
+        _POOL & w.CEIL_MODE,
         Effect.REFUSED,
         "onnxruntime-web refuses every pool with ceil_mode, even where it changes nothing.",
         w.case("MaxPool", "4,4", "kernel_shape=[2,2], strides=[2,2], ceil_mode=1"),

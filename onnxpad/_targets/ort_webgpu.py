@@ -26,8 +26,46 @@ NO_WINDOW_KERNEL = Limit(
     w.case("LpPool", "6,6", "kernel_shape=[3,3], pads=[1,1,1,1]"),
 )
 
+_NO_BEGINNING = w.on_every_axis(lambda span, n: not span.amounts(n)[0])
+_AS_LARGE_AS_THE_KERNEL = w.on_every_axis(
+    lambda s, n: n == s.kernel and not s.amounts(n)[0]
+) & w.on_any_axis(lambda s, n: n == s.kernel and (s.length(n) > 1 or s.reach > n))
+_POINTWISE = w.on_every_axis(lambda s, _: s.kernel == s.stride == 1) & _NO_BEGINNING & w.PADDED
+AS_A_PRODUCT = Limit(
+    "uneven-pads",
+    w.fused_or_not(
+        w.one_of("Conv")
+        & c.dtype_in(*_FLOATS)
+        & w.dimensions(1, 2)
+        & ~w.GROUPED
+        & (_AS_LARGE_AS_THE_KERNEL | _POINTWISE)
+    ),
+    Effect.WRONG_VALUES,
+    "WebGPU forgets a Conv's padding if it is only at the end, and the kernel is pointwise or as "
+    "large as the input.",
+    w.case("Conv", "2,2", "kernel_shape=[2,2], pads=[0,0,1,1]"),
+)
+NO_TRANSPOSED_VOLUME = Limit(
+    "unsupported-rank",
+    w.TRANSPOSED & w.dimensions(3) & c.dtype_in(*_FLOATS) & ~c.opset_from(22),
+    Effect.REFUSED,
+    "WebGPU refuses a ConvTranspose in three dimensions.",
+    w.case("ConvTranspose", "3,3,3", "kernel_shape=[3,3,3], pads=[1,1,1,1,1,1]"),
+)
+GROUPED_VOLUME = w.one_of("Conv") & w.GROUPED & w.dimensions(3) & c.dtype_in(*_FLOATS)
+GROUPED_VOLUME_CASE = w.case("Conv", "3,3,3", "kernel_shape=[3,3,3], pads=[1,1,1,1,1,1], group=4")
+
 _LIMITS = (
     NO_WINDOW_KERNEL,
+    AS_A_PRODUCT,
+    NO_TRANSPOSED_VOLUME,
+    Limit(
+        "unsupported-rank",
+        GROUPED_VOLUME,
+        Effect.REFUSED,
+        "WebGPU refuses a grouped Conv in three dimensions.",
+        GROUPED_VOLUME_CASE,
+    ),
     Limit(
         "leaves-accelerator",
         (w.MAX_POOL | w.TRANSPOSED) & c.opset_from(22),

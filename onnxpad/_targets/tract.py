@@ -1,4 +1,4 @@
-"""tract, with the sizes of the inputs stated."""
+"""tract, whether dynamic sizes are stated or left symbolic."""
 
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
@@ -59,6 +59,29 @@ _LIMITS = (
         Effect.REFUSED,
         "tract refuses to flip an empty Slice, as reflecting a very short axis needs.",
         EMPTY_FLIP_CASE,
+    ),
+    Limit(
+        "empty-slice",
+        c.CLAMPS,
+        Effect.REFUSED,
+        "With symbolic sizes, tract refuses a Slice whose bound lies beyond a short axis.",
+        case(
+            "(float[n] x) => (float[?] y) <int64[1] b = {0}, int64[1] e = {3}>"
+            "{ t = Slice (x, b, e) y = Concat <axis = 0> (x, t) }",
+            length=2,
+        ),
+        setting="with symbolic sizes",
+    ),
+    Limit(
+        "wrong-gather",
+        c.op_is("Gather") & c.has(Trait.DIVIDES_BY_A_SIZE),
+        Effect.REFUSED,
+        "With symbolic sizes, tract cannot work out indices by an integer remainder of a size.",
+        case(
+            "(float[n] x) => (float[?] y) <int64[2] k = {7,8}>"
+            "{ s = Shape (x) i = Mod (k, s) y = Gather (x, i) }"
+        ),
+        setting="with symbolic sizes",
     ),
     Limit(
         "unsupported-type",

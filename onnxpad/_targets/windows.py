@@ -1,18 +1,18 @@
 """The conditions and cases that limits on convolutions and pools are written with.
 
-On a dynamic axis, a condition holds if it does at any length.
+On a dynamic axis, a condition holds if it does at any length. If only at short ones, it may hold.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from onnxpad._meaning import window
 from onnxpad._meaning.op import Op
 from onnxpad._meaning.window import LOWER, UPPER, Span, Undefined, Window
 from onnxpad._targets.conditions import FUSABLE_ZEROS
-from onnxpad._targets.limit import Measured, When
+from onnxpad._targets.limit import Applies, Measured, When
 
 
 def holds(test: Callable[[Window], object]) -> When:
@@ -21,7 +21,25 @@ def holds(test: Callable[[Window], object]) -> When:
 
 def on_any_axis(test: Callable[[Span, int], object]) -> When:
     """`test` is given an axis and a length of it."""
-    return holds(lambda w: any(test(span, n) for span in w.spans for n in span.sizes))
+    return When(lambda op: max(_grades(op, test), default=Applies.NO))
+
+
+def on_every_axis(test: Callable[[Span, int], object]) -> When:
+    return When(lambda op: min(_grades(op, test), default=Applies.NO))
+
+
+def at_some_lengths(test: Callable[[Span, int], object]) -> When:
+    """It holds for a dynamic axis alone, and then only on some inputs."""
+    dynamic = on_any_axis(lambda span, n: span.size is None and test(span, n))
+    return When(lambda op: min(dynamic(op), Applies.MAYBE))
+
+
+def _grades(op: Op, test: Callable[[Span, int], object]) -> Iterator[Applies]:
+    for span in op.window.spans if op.window else ():
+        if any(test(span, n) for n in span.sizes):
+            yield Applies.YES
+        else:
+            yield Applies(any(test(span, n) for n in span.short_sizes))
 
 
 def amounts(test: Callable[[int, int], object]) -> When:
@@ -38,19 +56,19 @@ def dimensions(*counts: int) -> When:
 
 def feeds(when: When) -> When:
     """A Pad is read by such an operator."""
-    return When(lambda op: any(when(_as_op(op, reader)) for reader in op.readers))
+    return When(lambda op: max((when(_as_op(op, w)) for w in op.readers), default=Applies.NO))
 
 
 def once_fused(when: When) -> When:
     """A zero Pad would make such an operator, were an optimiser to fold it in."""
 
-    def test(op: Op) -> bool:
+    def test(op: Op) -> Applies:
         assert op.pad is not None
         explicit = (w for w in op.readers if w.get("auto_pad", "NOTSET") == "NOTSET")
         try:
-            return any(when(_as_op(op, reader.after(op.pad))) for reader in explicit)
+            return max((when(_as_op(op, w.after(op.pad))) for w in explicit), default=Applies.NO)
         except Undefined:
-            return False
+            return Applies.NO
 
     return FUSABLE_ZEROS & When(test)
 
@@ -102,6 +120,9 @@ OVERHANG = POOL & on_any_axis(lambda span, n: span.overhang(n))
 DROPS_LAST_WINDOW = ~SAME & on_any_axis(lambda s, n: s.ceil and ceil_length(s, n) != s.length(n))
 """ceil_mode would add a window that starts in the padding, and so does not."""
 
+ONLY_OVERHANG = POOL & ~SAME & on_any_axis(lambda s, n: n + s.begin + s.end < s.reach)
+"""The kernel is longer than the padded input, so the only window is the one that ceil_mode adds."""
+
 
 def same_falls_short(by: int) -> When:
     """The stride is so much longer than the kernel that SAME's formula gives -`by` or less."""
@@ -133,4 +154,6 @@ CEILED_AVERAGE_CASE = case(
 LAST_WINDOW_CASE = case(
     "MaxPool", "5,5", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1"
 )
+ONLY_OVERHANG_CASE = case("MaxPool", "2,2", "kernel_shape=[3,3], strides=[2,2], ceil_mode=1")
+DILATED_POOL_CASE = case("MaxPool", "6,6", "kernel_shape=[2,2], dilations=[2,2], pads=[1,1,1,1]")
 OUTPUT_SHAPE_CASE = case("ConvTranspose", "4,4", "kernel_shape=[3,3], output_shape=[4,4]")

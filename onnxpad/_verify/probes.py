@@ -118,6 +118,8 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
     precision = runtime.trial_precision(computes=computes)
     allowed = tolerance.for_a_border(wanted[0].dtype, precision, computes=computes, step=step)
     runnable = Runnable(model, runtime.machine, watched=watched, tf32=False)
+    if case.first_length:
+        runnable.answer(Inputs(model).at(case.first_length))
     outcome = compare(runnable, truth, [feeds], allowed)
     observed = EFFECTS[type(outcome)].value if type(outcome) in EFFECTS else _RIGHT
     agrees = any(observed == effect or {observed, effect} <= _ALIKE for effect in expected)

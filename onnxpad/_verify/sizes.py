@@ -17,6 +17,7 @@ from onnxpad._analysis import symbols
 from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._compare.inputs import MOST_ELEMENTS
 from onnxpad._meaning.pad import Array, Mode
+from onnxpad._meaning.window import POOLS, Span
 from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._verify.extract import CannotExtract, Dims, Excerpt, padded_axes
 
@@ -32,7 +33,7 @@ _AMOUNTS = np.array([1, 2, 0, 3, 1, -1, 2])  # for amounts that come from data
 
 @dataclass(frozen=True)
 class Sample:
-    """One choice of sizes. If `short`, some amount is oversize, which a runtime may refuse.
+    """One choice of sizes. If `short`, an amount or a window spans its axis, which may be refused.
 
     `length` is that of the model's inputs, if they decide the sizes.
     """
@@ -88,7 +89,9 @@ class Sampler:
             )
             reach = 0 if mode is Mode.CONSTANT else np.maximum(np.maximum(begin, end), 2)
             short |= (left <= reach) & (is_dynamic or np.ptp(begin) + np.ptp(end) > 0)
-        rows = np.concatenate([np.zeros((1, len(_DRAWS)), int), *axes]).T
+        rooms = self._rooms()
+        short |= (rooms <= 0).any(0)
+        rows = np.concatenate([np.zeros((1, len(_DRAWS)), int), *axes, np.sign(rooms)]).T
         _, firsts = np.unique(rows[valid], axis=0, return_index=True)
         kinds: dict[tuple[object, ...], list[int]] = {}
         for i in np.flatnonzero(valid)[np.sort(firsts)][:128].tolist():
@@ -148,8 +151,18 @@ class Sampler:
         numbers = symbols.evaluate(values, lambda leaf: self._leaf(leaf, _DRAWS), self._known)
         return [n if isinstance(n, np.ndarray) else np.full(len(_DRAWS), n) for n in numbers]
 
+    def _rooms(self) -> Array:
+        """For each dynamic axis of a window, by how much it is longer than the window."""
+        rooms = [
+            lengths - span.reach
+            for window, dims in self._excerpt.windows
+            for span, lengths in zip(window.spans, self._at(dims[2:]), strict=True)
+            if span.size is None
+        ]
+        return np.array(rooms, int).reshape(len(rooms), len(_DRAWS))
+
     def _fits(self) -> Array:
-        """At which draws every window has room, and no tensor is too large."""
+        """At which draws every operator has a window, and no tensor is too large."""
         valid = np.ones(len(_DRAWS), bool)
         saved = math.prod(new / old for (_, old), new in self._smaller.items())
         total = np.zeros(len(_DRAWS))
@@ -163,7 +176,8 @@ class Sampler:
                 valid &= lengths >= isinstance(size, Symbol)
         for window, dims in self._excerpt.windows:
             for span, lengths in zip(window.spans, self._at(dims[2:]), strict=True):
-                valid &= (span.size is not None) | (lengths >= span.reach + span.stride)
+                if span.size is None:
+                    valid &= lengths >= _least_length(span, is_pool=window.op in POOLS)
         for size, begin, end in self._excerpt.other_pads:
             if isinstance(size, Symbol):  # a neighbour must not be the one to refuse a short axis
                 length, *amounts = self._at([size, begin, end])
@@ -198,6 +212,14 @@ class Sampler:
             largest = max(free, key=sizes.__getitem__)
             sizes[largest] -= sizes[largest] // 2 // step * step
         return {(i, static[i]): n for i, n in sizes.items() if n != static[i]}
+
+
+def _least_length(span: Span, *, is_pool: bool) -> int:
+    """Runtimes disagree about a pool's window that steps over the whole of a short input."""
+    if is_pool and span.dilation > 1:
+        return span.reach
+    needed = 1 - span.offset
+    return -(-needed // span.stride) if span.transposed else span.stride - span.offset
 
 
 def source_dims(site: Site) -> Dims:

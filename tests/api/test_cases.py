@@ -1,14 +1,19 @@
 """Small models, many modelled on public bug reports, fixed and run on the real runtimes."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 import runtimes
 from closeness import identical
 from form_runs import holds
-from graphs import ROOT, SWEEP, feeds_for, fix, ops, parse
+from graphs import ROOT, SWEEP, codes, feeds_for, fix, ops, parse
 from random_pads import pad_model, random_pads
+from random_windows import random_windows
 
+import onnxpad
 from onnxpad._compare.definition import Evaluator
 from onnxpad._compare.inputs import dynamic_axes
 from onnxpad._runtime.job import Job
@@ -84,3 +89,34 @@ def test_a_wrap_that_takes_an_empty_batch_is_not_made_a_pad_that_refuses_one():
 
 def test_a_roll_is_not_a_pad():
     assert fix(CASES["export_roll_static_legacy"]).report.pads == {"found": 0}
+
+
+SYMBOLIC = """
+import sys, numpy as np, tract
+for path in sys.argv[1:]:
+    try:
+        tract.onnx().load(path).into_model().into_runnable().run([np.load(path + ".npy")])
+        print(path)
+    except tract.TractError:
+        pass
+"""
+
+
+@pytest.mark.usefixtures("_in_a_folder")
+def test_what_tract_runs_with_symbolic_sizes_still_runs_so(environment_of):
+    models = [parse(text) for name, text in CASES.items() if name.startswith("export")]
+    models += [model for model, _ in random_windows(4, 150 * SWEEP)]
+    paths = {"old": [], "new": []}
+    for i, model in enumerate(m for m in models if dynamic_axes(m) and len(m.graph.input) == 1):
+        if "negative-amounts" in codes(onnxpad.check(model, target="tract", verify=False), "error"):
+            continue  # it would abort the process
+        for kind, each in (("old", model), ("new", fix(model, target="tract").model)):
+            paths[kind].append(f"{kind}{i}")
+            onnx.save(each, paths[kind][-1])
+            np.save(paths[kind][-1], *feeds_for(model, 12).values())
+    lines = ([sys.executable, "-c", SYMBOLIC, *each] for each in paths.values())
+    old, new = (
+        subprocess.check_output(line, env=environment_of("tract"), text=True) for line in lines
+    )
+    assert len(old.split()) > 20
+    assert set(old.replace("old", "new").split()) <= set(new.split())

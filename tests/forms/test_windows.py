@@ -1,13 +1,14 @@
 """Padding inside convolutions and pools: its meaning, its forms, and the rows about it."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 import runtimes
 from closeness import distance, identical
-from graphs import SWEEP, codes, feeds_for, fix, ops, parse
+from graphs import SWEEP, codes, feeds_for, fix, ops, parse, troubles
 from random_windows import one_operator, random_windows
 
 import onnxpad
@@ -18,6 +19,7 @@ from onnxpad._files.weights import Weights
 from onnxpad._passes import windows
 from onnxpad._read.survey import survey
 from onnxpad._runtime.job import Job
+from onnxpad._targets import RUNTIMES
 
 COUNTS = {"ort-web": 25, "ort-web@1.22": 15, "ort-webgpu": 40, "ncnn": 10, "litert": 10}
 COUNTS |= {"openvino": 40, "ort-qnn": 25, "mnn": 40}
@@ -134,7 +136,7 @@ def test_rows_from_source_lead_to_a_repair_or_a_report(target, op, given, before
 def can_run(worker, model, feeds):
     """A runtime that gets the operator wrong with no padding is not at fault about padding."""
     node = model.graph.node[0]
-    keep = ("kernel_shape", "strides", "dilations")
+    keep = ("kernel_shape", "strides", "dilations", "group")
     given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name in keep}
     x, opset = (
         np.pad(feeds["x"], [(0, 0)] * 2 + [(2, 2)] * (feeds["x"].ndim - 2)),
@@ -152,7 +154,7 @@ def test_by_the_table_alone_a_window_is_right_or_reported(runtime, name):
     for model, feeds in random_windows(1, count, static=name in runtimes.PHONES):
         result = fix(model, target=name)
         if not result.report.ok:
-            reported += 1
+            reported += can_run(worker, model, feeds)
             continue
         answer = worker.run(Job(result.model.SerializeToString(), feeds))
         tolerance = 5e-3 if name == "ort-qnn" else 1e-4
@@ -193,3 +195,69 @@ def test_the_symmetric_padding_of_tf2onnx_is_read(run_fixed, target):
     }""")
     x = feeds_for(model)["x"]
     assert identical(run_fixed(model, target), np.pad(x, [(0, 0)] * 3 + [(2, 2)], "symmetric"))
+
+
+AT_THE_LIMIT = {
+    "a depthwise Conv on one row": ("opencv@4", "Conv", {"pads": [1] * 4, "group": 4}, (1, 5)),
+    "a depthwise Conv on one column": ("opencv@4", "Conv", {"pads": [1] * 4, "group": 4}, (5, 1)),
+    "an end alone, in a page": ("ort-web", "Conv", {"pads": [0, 0, 1, 1]}, (3, 3)),
+    "an end alone, on WebGPU": ("ort-webgpu", "Conv", {"pads": [0, 0, 2, 2]}, (3, 3)),
+    **{
+        f"a kernel over its input on {name}": (
+            name,
+            "AveragePool",
+            {"strides": [3, 3], "ceil_mode": 1},
+            (2, 2),
+        )
+        for name in ("openvino", "opencv@4")
+    },
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("name", AT_THE_LIMIT)
+def test_a_fault_at_a_short_length_is_found_and_repaired(runtime, name, dynamic):
+    target, op, given, sizes = AT_THE_LIMIT[name]
+    dims = (1, 4, *("hw" if dynamic else sizes))
+    model = one_operator(op, {"kernel_shape": [3, 3]} | given, dims, 19)
+    feeds = {"x": np.random.default_rng(0).integers(1, 9, (1, 4, *sizes)).astype("f4")}
+    result = fix(model, target=target)
+    before, after = (
+        runtime(target).run(Job(each.SerializeToString(), feeds)) for each in (model, result.model)
+    )
+    wanted = Evaluator(model)(feeds)
+    assert before.failure or distance(before.outputs[0], wanted) > 0.01
+    assert troubles(onnxpad.check(model, target=target, verify=False))
+    assert distance(after.outputs[0], wanted) < 1e-5
+
+
+def test_a_trial_finds_such_a_fault_with_no_row(installed, monkeypatch):
+    installed("opencv@4")
+    monkeypatch.setitem(RUNTIMES, "opencv", replace(RUNTIMES["opencv"], limits=()))
+    given = {"kernel_shape": [3, 3], "pads": [1] * 4, "group": 4}
+    result = fix(one_operator("Conv", given, (1, 4, "h", "w"), 19), target="opencv", verify=True)
+    assert (ops(result.model), codes(result.report, "info")) == (["Pad", "Conv"], ["failed-trial"])
+
+
+@pytest.mark.parametrize("target", ["opencv@4", "ort-web"])
+def test_a_dilated_pool_is_reported_even_if_it_pads_nothing(target):
+    model = one_operator("MaxPool", {"kernel_shape": [2, 2], "dilations": [2, 2]}, (1, 4, 6, 6), 19)
+    result = fix(model, target=target)
+    assert (result.model, codes(result.report, "error")) == (model, ["dilation"])
+
+
+def test_a_conv_that_is_right_at_one_size_is_not_traded_for_one_that_never_loads():
+    given = {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_UPPER"}
+    model = one_operator("Conv", given, (1, 4, "h", "w"), 19)
+    result = fix(model, target="opencv@4")
+    assert (result.model, codes(result.report, "error")) == (model, ["same-padding"])
+
+
+def test_the_opset_is_not_lowered_onto_a_kernel_that_refuses_an_unpadded_operator():
+    model = parse(
+        """(float[1,1,6,6,6] x, float[1,1,6,6] z) => (float[?,?,?,?,?] y, float[?,?,?,?] u) {
+        y = MaxPool <kernel_shape = [2,2,2]> (x)
+        u = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1]> (z) }""",
+        22,
+    )
+    assert fix(model, target="ort-web").report.opset_after == 22

@@ -41,6 +41,9 @@ def trial(form, pad):
     # onnx's checker and several runtimes want an output to state its rank.
     for _ in pad.shape:
         model.graph.output[0].type.tensor_type.shape.dim.add()
+    for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
+        if not dim.HasField("dim_value"):
+            dim.dim_param = f"size{axis}"  # as exporters name them
     inputs = [value.name for value in model.graph.input]
     found = [
         Sample({name: sample.feeds[name] for name in inputs}, sample.expected, sample.short)

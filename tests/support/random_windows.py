@@ -17,7 +17,7 @@ def random_windows(seed, count, *, static=False, ranks=(1, 2, 2, 2, 3)):
         op, rank = rng.choice(OPS), rng.choice(ranks)
         opset = rng.choice([11, 13, 17, 19] + [22] * (not static))
         given = _attributes(rng, op, rank, opset)
-        shape = (1, 4, *rng.choices(range(5, 10), k=rank))
+        shape = (1, 4, *_lengths(rng, given["kernel_shape"]))
         try:
             window = read(op, given, np.dtype("f4"), shape, None)
         except Undefined:
@@ -35,17 +35,29 @@ def random_windows(seed, count, *, static=False, ranks=(1, 2, 2, 2, 3)):
         count -= 1
 
 
+def _lengths(rng, kernel):
+    """Comfortable ones, the kernel's own, or some that are 1, as long as the kernel or shorter."""
+    kind = rng.choice(["comfortable"] * 3 + ["short"] * 2 + ["kernel"])
+    short = ([1, k, max(k - 1, 1), rng.randrange(2, 10)] for k in kernel)
+    if kind == "comfortable":
+        return rng.choices(range(5, 10), k=len(kernel))
+    return kernel if kind == "kernel" else [rng.choice(each) for each in short]
+
+
 def _attributes(rng, op, rank, opset):
-    kernel = rng.choices([1, 2, 3, 3, 4], k=rank)
-    given = {"kernel_shape": kernel, "strides": rng.choices([1, 2, 2, 3], k=rank)}
+    kernel = rng.choices([1, 2, 3, 3, 4], k=rank) if rng.random() < 0.7 else [3] * rank
+    given = {"kernel_shape": kernel, "strides": rng.choices([1, 1, 2, 2, 3, 5], k=rank)}
     if rng.random() < 0.35:
         given["auto_pad"] = rng.choice(["SAME_UPPER", "SAME_LOWER"])
     else:
-        given["pads"] = [rng.randrange(k) for k in kernel * 2]
+        begins, ends = ([rng.randrange(k) for k in kernel] for _ in range(2))
+        given["pads"] = rng.choice([begins + ends] * 3 + [ends * 2, [0] * rank + ends])
         if op in ("MaxPool", "AveragePool") and rng.random() < 0.5:
             given["ceil_mode"] = 1
-    if op == "Conv" and rng.random() < 0.3:
+    if opset >= {"AveragePool": 19, "LpPool": 18}.get(op, 1) and rng.random() < 0.25:
         given["dilations"] = rng.choices([1, 2], k=rank)
+    if "Conv" in op and rng.random() < 0.35:
+        given["group"] = rng.choice([2, 4, 4])
     if op == "AveragePool":
         given["count_include_pad"] = rng.randrange(2)
     if op == "ConvTranspose" and rng.random() < 0.3:
@@ -56,7 +68,8 @@ def _attributes(rng, op, rank, opset):
 def one_operator(op, given, dims, opset, output=None):
     helper, weights = onnx.helper, []
     if "Conv" in op:
-        values = np.random.default_rng(0).integers(-2, 3, (4, 4, *given["kernel_shape"]))
+        shape = (4, 4 // given.get("group", 1), *given["kernel_shape"])
+        values = np.random.default_rng(0).integers(-2, 3, shape)
         weights = [onnx.numpy_helper.from_array(values.astype("f4"), "w")]
     node = helper.make_node(op, ["x", "w"][: 1 + len(weights)], ["y"], "window", **given)
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, dims)

@@ -13,7 +13,7 @@ FOLDER = Path(os.environ.get("ONNXPAD_TEST_RUNTIMES", Path(__file__).parents[2] 
 
 ORT_CPU = ["ort-cpu", "ort-cpu@1.30", "ort-cpu@1.24", "ort-cpu@1.20"]
 MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "ort-web@1.22", "openvino", "tract"]
-MEASURED += ["opencv", "opencv@4"]
+MEASURED += ["opencv", "opencv@5.0", "opencv@4"]
 PHONES = ["ncnn", "mnn", "litert", "ort-qnn"]
 HARDWARE = ["ort-cuda", "ort-webgpu-hardware"]
 WINE = {

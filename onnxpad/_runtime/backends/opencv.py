@@ -1,4 +1,4 @@
-"""OpenCV's dnn module."""
+"""OpenCV's dnn module, with one Net for every size."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ class OpenCv:
         self.version: str = self._cv.__version__
 
     def open(self, path: str, job: Job) -> OpenModel:
-        return functools.partial(self._run, path, job)
+        return functools.partial(self._run, self._cv.dnn.readNetFromONNX(path), job)
 
-    def _run(self, path: str, job: Job, feeds: dict[str, Any]) -> Answer:
-        net = self._cv.dnn.readNetFromONNX(path)
+    def _run(self, net: Any, job: Job, feeds: dict[str, Any]) -> Answer:
         for name, x in feeds.items():
             # Without this, the last axis of a rank-3 array is taken for colour channels.
             net.setInput(self._cv.Mat(x, wrap_channels=False), name)
