@@ -92,6 +92,10 @@ class Span:
             return size * self.stride + self.offset
         return (size + self.offset) // self.stride
 
+    def undropped_length(self, size: int) -> int:
+        """The number of windows if ceil_mode never drops the last."""
+        return -((self.reach - size - self.begin - self.end) // self.stride) + 1
+
     def amounts(self, size: int) -> tuple[int, int]:
         if self.transposed or not self.same:
             return self.begin, self.end

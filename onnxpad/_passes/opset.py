@@ -1,7 +1,7 @@
 """Moves a model to another opset, node by node. No node is changed on trust.
 
 1. Most versions of an operator only add types or optional parts. Such a node stays as it is.
-2. Those in `_MOVED` turn attributes into inputs, and `_RULES` has a few more that we write.
+2. `opset_rules` converts some, and refuses a node that the new opset does not define.
 3. Any other goes through onnx's converter alone, which is often wrong. So the result counts only if
    `agree` finds that it computes the same.
 
@@ -13,7 +13,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -22,6 +21,7 @@ from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Change, Fragment, Operand, Opset, Replacement
 from onnxpad._files.convert import all_nodes, label, subgraphs
 from onnxpad._forms.small_graph import Builder, Unavailable
+from onnxpad._passes.opset_rules import Draft, Undefined, apply_step
 from onnxpad._report import OnnxPadError, printable
 
 Agree = Callable[[onnx.ModelProto, onnx.ModelProto], bool]
@@ -29,18 +29,6 @@ Agree = Callable[[onnx.ModelProto, onnx.ModelProto], bool]
 _REVIEWED = range(8, 28)
 """Every change to an operator in these opsets was read. It only adds, unless it is listed here."""
 
-_REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"]
-_MOVED: dict[tuple[str, int], tuple[str, ...]] = {
-    ("Clip", 11): ("min", "max"),
-    ("Dropout", 12): ("ratio",),
-    **{(f"Reduce{name}", 18): ("axes",) for name in _REDUCTIONS},
-    ("ReduceSum", 13): ("axes",),
-    ("Slice", 10): ("starts", "ends", "axes"),
-    ("Split", 13): ("split",),
-    ("Squeeze", 13): ("axes",),
-    ("TopK", 10): ("k",),
-    ("Unsqueeze", 13): ("axes",),
-}
 _MEANS_OTHERWISE = {
     *(("DFT", 20), ("GridSample", 20), ("GroupNormalization", 21), ("Resize", 11)),
     *(("RoiAlign", 16), ("Scan", 9), ("Scatter", 11), ("Upsample", 9), ("Upsample", 10)),
@@ -58,13 +46,17 @@ def propose(facts: Facts, opset: int, agree: Agree | None) -> Iterator[Change]:
             f"The model's opset, {facts.opset}, is newer than the installed onnx knows."
         )
     for node in all_nodes(facts.model):
+        named = f"{printable(node.op_type)} ('{printable(label(node))}')"
+        if not node.domain and not facts.callee(node):
+            # Runtimes keep some operators that ONNX has dropped, at the old opsets alone.
+            if lacking := [v for v in (opset, facts.opset) if schema(node.op_type, v) is None]:
+                raise ConversionError(f"Opset {lacking[0]} has no {named}.")
         if not (steps := steps_of(node, facts.opset, opset)):
             continue
-        named = f"{printable(node.op_type)} ('{printable(label(node))}')"
-        if schema(node.op_type, opset) is None:
-            raise ConversionError(f"Opset {opset} has no {named}.")
         try:
             fragment = _by_rule(node, facts, steps, opset)
+        except Undefined as why:
+            raise ConversionError(f"{named} cannot move to opset {opset}, since {why}.") from None
         except Unavailable:
             fragment = _by_converter(node, facts, opset, agree)
             if fragment is None:
@@ -87,36 +79,15 @@ def steps_of(node: ir.Node, start: int, opset: int) -> list[int]:
     return versions if opset > start else versions[::-1]
 
 
-class _Draft:
-    """A node while it is being converted. An attribute that has become an input is an array."""
-
-    def __init__(self, node: ir.Node, facts: Facts, opset: int) -> None:
-        self.node, self.facts, self.rising = node, facts, opset > facts.opset
-        self.inputs: list[Any] = [*facts.inputs(node)]
-        self.given = facts.attributes(node)
-        self.flattens = False
-
-    def constant(self, index: int) -> Any:
-        """The input as an array, or None if it is left out."""
-        value = self.inputs[index] if index < len(self.inputs) else None
-        array = self.facts[value].constant if isinstance(value, ir.Value) else value
-        if array is None and value is not None:
-            raise Unavailable
-        return array
-
-
 def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Fragment | None:
-    """None if the node can stay. Raises Unavailable if no rule is known to be safe."""
-    draft, op = _Draft(node, facts, opset), node.op_type
+    """None if the node can stay. Raises Undefined, or Unavailable if there is no rule."""
+    draft, op = Draft(node, facts, opset), node.op_type
     old, new = schema(op, facts.opset), schema(op, opset)
     assert old is not None and new is not None
     for step in steps:
         if step not in _REVIEWED or (op, step) in _MEANS_OTHERWISE:
             raise Unavailable
-        if (op, step) in _MOVED or (op, step) in _RULES:
-            if None in draft.given.values():
-                raise Unavailable
-            _move(draft, _MOVED[op, step]) if (op, step) in _MOVED else _RULES[op, step](draft)
+        apply_step(draft, step)
     for name in draft.given.keys() - new.attributes.keys():
         if not _is_default(draft.given.pop(name), old.attributes.get(name)):
             raise Unavailable
@@ -144,85 +115,7 @@ def _is_default(value: Any, attribute: Any) -> bool:
     return bool(value == (default.decode() if isinstance(default, bytes) else default))
 
 
-def _move(draft: _Draft, names: tuple[str, ...]) -> None:
-    op, dtype = draft.node.op_type, draft.facts[draft.node.inputs[0]].dtype
-    if not draft.rising:
-        if op == "Slice" and (steps := draft.constant(4)) is not None and (steps == 1).all():
-            del draft.inputs[4:]
-        for index, name in enumerate(names, 1):
-            if (array := draft.constant(index)) is not None and array.size:
-                is_number = name in ("min", "max", "ratio", "k")
-                draft.given[name] = array.item() if is_number else array.ravel().tolist()
-                draft.given.pop("noop_with_empty_axes", None)
-        if op == "Clip" and (
-            dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-            or len(draft.inputs) < 3
-            or None in draft.inputs
-        ):
-            raise Unavailable  # a bound that is left out would become the largest float32
-        if any(value is not None for value in draft.inputs[len(names) + 1 :]):
-            raise Unavailable
-        del draft.inputs[1:]
-        return
-    kind: Any = np.float32 if op == "Dropout" else np.int64
-    if op == "Clip":
-        if dtype is None:
-            raise Unavailable
-        kind, most = dtype.numpy(), float(np.finfo(np.float32).max)
-        draft.given = {"min": -most, "max": most} | draft.given
-    for name in names:
-        value = draft.given.pop(name, None)
-        with np.errstate(over="ignore"):
-            draft.inputs.append(
-                None if value is None else np.array([value] if name == "k" else value).astype(kind)
-            )
-    while draft.inputs[-1] is None:
-        draft.inputs.pop()
-
-
-def _softmax(draft: _Draft) -> None:
-    """Before 13 it ran over all the axes from `axis` on, and since then over that one alone."""
-    dims = draft.facts[draft.node.inputs[0]].dims
-    axis = draft.given.get("axis", 1 if draft.rising else -1)
-    is_last = axis == -1 or (dims is not None and axis == len(dims) - 1)
-    if not is_last and not draft.rising:
-        raise Unavailable
-    draft.given["axis"], draft.flattens = len(dims) - 1 if is_last and dims else axis, not is_last
-
-
-def _split(draft: _Draft) -> None:
-    """From 18 it must state how many equal parts it makes, and the last may be smaller."""
-    if draft.rising and len(draft.inputs) < 2:
-        draft.given["num_outputs"] = len(draft.node.outputs)
-    elif not draft.rising and (count := draft.given.pop("num_outputs", None)):
-        shape = draft.facts[draft.node.inputs[0]].shape
-        if not shape or (size := shape[draft.given.get("axis", 0)]) is None:
-            raise Unavailable
-        part = -(-size // count)
-        draft.inputs[1:] = [np.array([part] * (count - 1) + [size - part * (count - 1)], np.int64)]
-
-
-def _constant(draft: _Draft) -> None:
-    if not draft.rising and not draft.given.keys() & {"value", "sparse_value"}:
-        if (array := draft.facts.stored(draft.node.outputs[0], 1 << 22)) is None:
-            raise Unavailable
-        draft.given = {"value": ir.tensor(array)}
-
-
-def _batch_normalization(draft: _Draft) -> None:
-    if len(draft.node.outputs) > 1:  # it is training
-        raise Unavailable
-
-
-_RULES: dict[tuple[str, int], Callable[[_Draft], None]] = {
-    **{(op, 13): _softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
-    ("Split", 18): _split,
-    ("Constant", 12): _constant,
-    ("BatchNormalization", 14): _batch_normalization,
-}
-
-
-def _write_node(draft: _Draft, opset: int) -> Fragment:
+def _write_node(draft: Draft, opset: int) -> Fragment:
     b, node = Builder(opset), draft.node
     if any(subgraphs(node)) or None in draft.given.values():
         raise Unavailable

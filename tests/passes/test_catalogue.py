@@ -11,7 +11,7 @@ from onnxpad._compare.definition import Evaluator
 from onnxpad._files import protos
 
 BEFORE = sorted(ROOT.glob("passes/*/*.before.onnxtxt"))
-NOT_PASSES = {"__init__", "context", "pin", "blocked", "mode", "multiple"}
+NOT_PASSES = {"__init__", "context", "opset_rules", "pin", "blocked", "mode", "multiple"}
 """The last four serve `--shape`, `session` and `edit`, and are in the manual."""
 
 
