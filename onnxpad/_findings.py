@@ -301,6 +301,12 @@ BLOCKED_FILE_MADE = Kind(
 _FIX_THE_ORIGINAL = "For any other runtime or CPU, fix the model that it was made from."
 BLOCKED_FILE = Kind("blocked-file", "info", BLOCKED_FILE_IS, _FIX_THE_ORIGINAL)
 BLOCKED_FILE_ELSEWHERE = Kind("blocked-file", "error", BLOCKED_FILE_IS, _FIX_THE_ORIGINAL)
+BLOCKED_FILE_TOO_NEW = Kind(
+    "blocked-file",
+    "error",
+    "This blocked file was made by onnxruntime {version}, and an older release may not load it.",
+    "Make it again with the release that you ship to.",
+)
 NOT_BLOCKED = Kind("not-blocked", "info", "{why}", "It is right, but gains no speed.")
 NOTHING_BLOCKED = Kind(
     "not-blocked",

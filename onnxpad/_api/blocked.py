@@ -9,12 +9,17 @@ import onnx
 from onnxpad import _findings as kinds
 from onnxpad._files.load import Source
 from onnxpad._report import Finding, OnnxPadError, printable
-from onnxpad._runtime.blocked import block_of, make_file
+from onnxpad._runtime.blocked import block_of, is_older, make_file, release_of
 from onnxpad._targets import DEFAULT, Target
 
 
-def block(source: Source) -> tuple[Source, list[Finding]]:
+def block(source: Source, targets: Sequence[Target]) -> tuple[Source, list[Finding]]:
     made = make_file(source)
+    if older := _older(targets, made.version):
+        raise OnnxPadError(
+            f"{older[0]} may not load a blocked file that onnxruntime {made.version} makes. "
+            f"Install the release that you ship to, and run this again."
+        )
     notes = [kinds.NOT_BLOCKED(why=reason) for reason in made.reasons]
     if made.source is None:
         return source, [*notes, kinds.NOTHING_BLOCKED()]
@@ -32,3 +37,9 @@ def findings(model: onnx.ModelProto, targets: Sequence[Target]) -> Iterator[Find
         others = [target for target in targets if target.name != DEFAULT]
         kind = kinds.BLOCKED_FILE_ELSEWHERE if others else kinds.BLOCKED_FILE
         yield kind("", others, block=printable(size))
+        if older := _older(targets, maker := release_of(model)):
+            yield kinds.BLOCKED_FILE_TOO_NEW("", older, version=printable(maker))
+
+
+def _older(targets: Sequence[Target], maker: str) -> list[Target]:
+    return [t for t in targets if t.name == DEFAULT and is_older(t.version or "", maker)]

@@ -181,7 +181,7 @@ def fix_source(
     result = replace(source, skeleton=plan.skeleton)
     if asked.blocked:
         progress("Blocking the channels")
-        result, told = blocking.block(result)
+        result, told = blocking.block(result, goal.targets)
         verdict.findings += told
     if verifier:
         verifier.judge(verdict, whole, plan, result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from onnxpad._runtime.library import library_for
 from onnxpad._runtime.worker import Worker
 from onnxpad._targets import DEFAULT
 
-_KEY = "onnxpad.block"
+_KEY, _RELEASE_KEY = "onnxpad.block", "onnxpad.onnxruntime"
 _MOST_WEIGHT_BYTES = 10**9  # the weights are copied several times on the way
 _PROBE = f"""<ir_version: 8, opset_import: ["" : 17, "{blocked.DOMAIN}" : 1]>
 g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{ y = {blocked.DOMAIN}.ReorderInput (x) }}"""
@@ -86,12 +87,24 @@ def make_file(source: Source) -> BlockedFile:
     skeleton = to_proto(model)
     protos.prune_imports(skeleton, [entry.domain for entry in skeleton.opset_import])
     skeleton.metadata_props.add(key=_KEY, value=str(block))
+    skeleton.metadata_props.add(key=_RELEASE_KEY, value=version)
     return BlockedFile(replace(source, skeleton=skeleton), block, version, blocking.reasons)
 
 
 def block_of(model: onnx.ModelProto) -> str | None:
     """The block that a file of ours is for."""
     return next((entry.value for entry in model.metadata_props if entry.key == _KEY), None)
+
+
+def release_of(model: onnx.ModelProto) -> str:
+    """The onnxruntime that made a blocked file, or "" if the file does not record it."""
+    return next((entry.value for entry in model.metadata_props if entry.key == _RELEASE_KEY), "")
+
+
+def is_older(release: str, maker: str) -> bool:
+    """Whether this release may lack what the maker's optimiser wrote. Patches add no operator."""
+    ours, theirs = ([*map(int, re.findall(r"\d+", text)[:2])] for text in (release, maker))
+    return bool(ours) and ours < theirs
 
 
 def _require_small(source: Source) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from onnxpad import _targets
 from onnxpad._files.load import ModelLike, load
-from onnxpad._report import OnnxPadError
+from onnxpad._report import OnnxPadError, printable
 from onnxpad._runtime import providers
-from onnxpad._runtime.blocked import open_blocked
+from onnxpad._runtime.blocked import is_older, open_blocked, release_of
 from onnxpad._runtime.library import library_for, require_cuda_kernel
 
 _REGISTERED = "onnxpad.library"
@@ -22,6 +22,12 @@ def open_model(
 ) -> tuple[Any, tuple[str, ...]]:
     """The session, and why any pad is not in the blocked layout."""
     source = load(model)
+    installed, maker = providers.onnxruntime(name).__version__, release_of(source.skeleton)
+    if is_older(installed, maker):
+        raise OnnxPadError(
+            f"This blocked file was made by onnxruntime {printable(maker)}, and {installed} is "
+            f"older. Open the model that it was made from, which is as fast in a session."
+        )
     if library := library_for(source.skeleton):
         _register(library, options)
         if name == "ort-cuda":

@@ -1,9 +1,11 @@
 """`fix --blocked`: a file that plain onnxruntime runs in the blocked layout."""
 
+import itertools
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,9 +13,10 @@ import pytest
 import runtimes
 from closeness import distance
 from conv_nets import BLOCKED, conv_net
-from graphs import WRAP, codes, command, feeds_for, fix, ops
+from graphs import ROOT, WRAP, codes, command, feeds_for, fix, ops
 
 import onnxpad
+from onnxpad._runtime import blocked
 
 ort = runtimes.module("onnxruntime")
 pytestmark = pytest.mark.usefixtures("_in_a_folder", "_has_blocks")
@@ -107,3 +110,34 @@ def test_run_says_why_a_pad_leaves_the_layout():
     middle = 'q = Constant <value = int64[8] {0,1,0,0,0,-1,0,0}> () b = Pad <mode = "edge"> (a, q)'
     onnx.save(conv_net(middle), "m.onnx")
     assert "since it pads the batch or the channels" in command("run", "m.onnx").stdout
+
+
+def test_it_records_its_release_and_is_refused_for_an_older_one():
+    model = conv_net(BLOCKED["wrap"])
+    made = fix(model, blocked=True, target=f"ort-cpu@{ort.__version__}").model
+    [entry] = (entry for entry in made.metadata_props if entry.key == "onnxpad.onnxruntime")
+    assert entry.value == ort.__version__ and onnxpad.check(made, target="ort-cpu", verify=False).ok
+    entry.value = "9.0.0"
+    assert "blocked-file" in codes(
+        onnxpad.check(made, target="ort-cpu@1.24", verify=False), "error"
+    )
+    with pytest.raises(onnxpad.OnnxPadError, match=r"made by onnxruntime 9\.0\.0"):
+        onnxpad.session(made)
+    if not ort.__version__.startswith("1.20."):
+        with pytest.raises(onnxpad.OnnxPadError, match=r"ort-cpu@1\.20 may not load"):
+            fix(model, output="b.onnx", blocked=True, target="ort-cpu@1.20")
+        assert not Path("b.onnx").exists()
+
+
+def test_a_released_file_that_records_no_release_still_opens():
+    """Made for blocks of 8, it sums each 3x3 neighbourhood of a torus over all channels."""
+    path = ROOT / "tests/released/blocked_v1.onnx"
+    assert onnxpad.check(path, target="ort-cpu@1.20", verify=False).ok
+    x = np.random.default_rng(0).integers(0, 9, (1, 16, 6, 6)).astype(np.float32)
+    if blocked.block_size() == 8:
+        shifts = itertools.product((-1, 0, 1), repeat=2)
+        wanted = sum(np.roll(x, shift, (2, 3)) for shift in shifts).sum(1)
+        assert (onnxpad.session(path).run(None, {"x": x})[0] == wanted).all()
+    else:
+        with pytest.raises(Exception, match="this_file_needs_a_CPU_with_channel_blocks"):
+            onnxpad.session(path).run(None, {"x": x})
