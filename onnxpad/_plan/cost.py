@@ -65,6 +65,8 @@ def cost(site: Site, patch: Patch, objections: Iterable[Objection], goal: Goal) 
     harms = {
         (harm(objection), objection.target, objection.limit.setting) for objection in objections
     }
+    # A harm that holds under every setting is no worse for having a second cause under one.
+    harms -= {(h, target, s) for h, target, s in harms if s and (h, target, "") in harms}
     weights = [(harm, 1 if setting else 2) for harm, _, setting in harms]
     counts = Cost(*(sum(n for harm, n in weights if harm == name) for name in Cost._fields))
     needs_length = patch.min_length is not None

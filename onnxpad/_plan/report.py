@@ -21,7 +21,7 @@ from onnxpad._plan import caution, lengths
 from onnxpad._plan.findings import faults, left_alone, on_lengths, other_targets
 from onnxpad._plan.planner import Choice
 from onnxpad._plan.rounds import WRAP_OPSET, Plan, would_wrap
-from onnxpad._read.site import PadSite, Site
+from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._report import Finding
 from onnxpad._targets import Objection, Target, objections_to
 from onnxpad._targets.conditions import OVERSIZE_REFLECT, min_safe_length
@@ -40,7 +40,7 @@ def findings(plan: Plan, goal: Goal) -> list[Finding]:
     for choice in plan.last:
         ops[choice.origin] += choice.site.ops
         told += left_alone(choice.site, goal.targets)
-        told += (fault.remaining() for fault in faults(choice.site, choice.objections))
+    told += (f.remaining() for site, left in _standing(plan) for f in faults(site, left))
     told += _harm_elsewhere(plan, goal)
     told += on_lengths(plan.survey, goal)
     told += (
@@ -73,6 +73,16 @@ def tally(sites: Sequence[Site], made: Sequence[Choice] | None, *, windows: bool
     return {"found": len(actions), **counts}  # type: ignore[dict-item]
 
 
+def _standing(plan: Plan) -> Iterator[tuple[Site, Sequence[Objection]]]:
+    """The objections to the result. An operator whose padding has moved out is no site any more."""
+    yield from ((choice.site, choice.objections) for choice in plan.last)
+    seen = {choice.origin for choice in plan.last if any(op.window for op in choice.site.ops)}
+    for choice in reversed(plan.made):
+        if isinstance(choice.site, WindowSite) and choice.origin not in seen:
+            seen.add(choice.origin)
+            yield choice.site, [objection for objection in choice.objections if objection.op.window]
+
+
 def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
     """The objections to the sites as they were, and the failed trials, that no longer stand."""
     how: dict[ir.Node, str] = {}
@@ -80,13 +90,25 @@ def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
         how |= {origin(node): "Merged into the Pad after it." for node in choice.patch.absorbs}
         is_first = choice.origin not in how or choice.origin.op_type not in OPERATORS
         how[choice.origin] = choice.patch.why if is_first else how[choice.origin]
-    still = {(c.origin, objection.limit.cause) for c in plan.last for objection in c.objections}
+    left = [(origin(site.last), each) for site, standing in _standing(plan) for each in standing]
+    still = {(node, objection.limit.cause) for node, objection in left}
     raised: list[tuple[Site, Sequence[Objection]]] = [
         *((site, objections_to(site.ops, goal.targets)) for site in plan.first),
         *((choice.site, choice.failed_trials) for choice in (*plan.made, *plan.last)),
     ]
+    leaves = {
+        (node, objection.target, objection.limit.setting)
+        for node, objection in left
+        if objection.limit.effect is Effect.LEAVES_ACCELERATOR
+    }
+
+    def leaves_anyway(site: Site, objection: Objection) -> bool:
+        limit, where = objection.limit, (origin(site.last), objection.target)
+        is_alike = limit.effect is Effect.LEAVES_ACCELERATOR
+        return is_alike and not leaves.isdisjoint([(*where, ""), (*where, limit.setting)])
+
     for site, objections in raised:
-        for fault in faults(site, objections):
+        for fault in faults(site, (o for o in objections if not leaves_anyway(site, o))):
             if (origin(site.last), fault.cause) not in still:
                 yield fault.repaired(how.get(origin(site.last), "The result avoids it."))
 

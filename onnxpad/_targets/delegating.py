@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 from onnxpad._targets import conditions as c
 from onnxpad._targets import ort_cpu
+from onnxpad._targets import windows as w
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime, When
 
 SLICE, SLICE_OR_CONCAT = c.op_is("Slice"), c.op_is("Slice", "Concat")
 OTHER_OPS = (c.MOVES_DATA & ~c.PAD & ~SLICE_OR_CONCAT) | c.RARE_OP
+NO_SUCH_POOL = w.one_of("LpPool") | w.GIVES_INDICES | (w.POOL & ~w.dimensions(2))
 
 
 def declined(

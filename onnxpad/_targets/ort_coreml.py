@@ -5,9 +5,10 @@ Its default format is NeuralNetwork. The other, MLProgram, has other limits.
 
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import INTEGER_CONVS
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.delegating import OTHER_OPS, SLICE, declined, provider
+from onnxpad._targets.delegating import NO_SUCH_POOL, OTHER_OPS, SLICE, declined, provider
 from onnxpad._targets.limit import Read, When
 
 _SOURCE = Read("onnxruntime/core/providers/coreml/builders/impl")
@@ -15,6 +16,8 @@ _SOURCE = Read("onnxruntime/core/providers/coreml/builders/impl")
 _ON_A_DYNAMIC_AXIS = When(
     lambda op: op.pad is not None and any(a.size is None for a in op.pad.axes)
 )
+
+_OF_A_VECTOR = c.rank_above(0) & ~c.rank_above(1)
 
 _LIMITS = (
     declined(_SOURCE, c.PAD, "CoreML's MLProgram format takes no Pad.", "1.26", "MLProgram"),
@@ -56,17 +59,38 @@ _LIMITS = (
         "CoreML slices only a static shape, by constant bounds, from opset 10 on.",
     ),
     declined(
-        _SOURCE, w.POOL & (w.CEIL_MODE | w.DILATED), "CoreML's pools take no ceil_mode or dilation."
+        _SOURCE,
+        c.PAD & (c.dtype_in("float16") | _OF_A_VECTOR),
+        "In NeuralNetwork, CoreML pads only float32, and no vector.",
+        setting="NeuralNetwork",
+    ),
+    declined(
+        _SOURCE,
+        NO_SUCH_POOL | c.op_is(*INTEGER_CONVS, "QLinearAveragePool"),
+        "CoreML pools only two axes, and has no LpPool, indices or operators on integers.",
+    ),
+    declined(
+        _SOURCE,
+        w.POOL & (w.CEIL_MODE | w.DILATED),
+        "CoreML's pools take no dilation, and ceil_mode only in a recent MLProgram.",
+    ),
+    declined(
+        _SOURCE,
+        w.TRANSPOSED,
+        "In NeuralNetwork, CoreML takes no ConvTranspose.",
+        setting="NeuralNetwork",
     ),
     declined(
         _SOURCE,
         w.TRANSPOSED & w.holds(lambda window: len(set(window.get("pads", ()))) > 1),
-        "CoreML's ConvTranspose takes only pads that are all equal.",
+        "In MLProgram, CoreML's ConvTranspose takes only pads that are all equal.",
+        setting="MLProgram",
     ),
     declined(
         _SOURCE,
         w.TRANSPOSED & (w.SAME | w.OUTPUT_SHAPE | w.OUTPUT_PADDING),
-        "CoreML's ConvTranspose takes no SAME, output_shape or output_padding.",
+        "In MLProgram, CoreML's ConvTranspose takes no SAME, output_shape or output_padding.",
+        setting="MLProgram",
     ),
     declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on CoreML."),
 )

@@ -1,6 +1,7 @@
 """onnxruntime's DirectML provider, from its source. Never run."""
 
 from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import POOLS
 from onnxpad._targets import conditions as c
 from onnxpad._targets.delegating import declined, provider
 from onnxpad._targets.limit import Effect, Limit, Read
@@ -24,6 +25,11 @@ _LIMITS = (
         _SOURCE,
     ),
     declined(_SOURCE, c.PAD & ~_ON_GPU, "DirectML has no Pad for opset 23 and later."),
+    declined(
+        _SOURCE,
+        c.op_is("Conv", "ConvTranspose", *POOLS) & c.opset_from(22),
+        "DirectML has no convolution or pool for opset 22 and later.",
+    ),
 )
 
 RUNTIME = provider("ort-directml", "onnxruntime, DirectML provider", _LIMITS, "1.24")

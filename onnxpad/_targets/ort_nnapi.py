@@ -4,7 +4,7 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
-from onnxpad._targets.delegating import OTHER_OPS, SLICE, declined, provider
+from onnxpad._targets.delegating import NO_SUCH_POOL, OTHER_OPS, SLICE, declined, provider
 from onnxpad._targets.limit import Effect, Limit, Read
 
 _SOURCE = Read("onnxruntime/core/providers/nnapi/nnapi_builtin/builders/impl")
@@ -33,15 +33,26 @@ _LIMITS = (
     declined(_SOURCE, SLICE & ~c.opset_from(10), "NNAPI slices only from opset 10 on."),
     declined(
         _SOURCE,
-        w.POOL & (w.CEIL_MODE | w.COUNTS_PADDING),
-        "NNAPI takes no pool with ceil_mode or count_include_pad.",
+        w.POOL & (w.CEIL_MODE | w.COUNTS_PADDING | w.DILATED),
+        "NNAPI takes no pool with ceil_mode, count_include_pad or dilation.",
+    ),
+    declined(
+        _SOURCE,
+        NO_SUCH_POOL | w.one_of("ConvTranspose", "ConvInteger") | (w.CONV & ~w.dimensions(2)),
+        "NNAPI convolves and pools only two axes, and has no ConvTranspose, ConvInteger, LpPool "
+        "or indices.",
     ),
     declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on NNAPI."),
+    declined(
+        _SOURCE,
+        c.has(Trait.AXES) & c.has(Trait.NO_FILL),
+        "NNAPI takes no Pad that has `axes` and leaves the fill out.",
+    ),
     Limit(
         "axes-mishandled",
-        c.mode_is(Mode.CONSTANT) & c.has(Trait.AXES),
-        Effect.WRONG_VALUES,
-        "The NNAPI provider ignores `axes`.",
+        c.mode_is(Mode.CONSTANT) & c.has(Trait.AXES) & ~c.has(Trait.NO_FILL),
+        Effect.CRASH,
+        "The NNAPI provider ignores `axes`, and reads beyond the amounts if some are left out.",
         _SOURCE,
     ),
 )

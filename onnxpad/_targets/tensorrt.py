@@ -7,10 +7,18 @@ from onnxpad._targets import windows as w
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 
 _IMPORTER = Read("onnx-tensorrt: the Pad importer and convertOnnxPadding")
-_OPERATORS = Read("onnx-tensorrt: docs/operators.md of 8.5, 9.2 and 10.15")
+_OPERATORS = Read("onnx-tensorrt: docs/operators.md of 8.2, 8.5, 9.2, 10.0 and 10.15")
+_TRANSPOSED = Read("onnx-tensorrt: the ConvTranspose importer and generatePadding")
+_NO_TYPE = ("uint8", "int16", "uint16", "uint32", "uint64")
 
 # The release, its highest opset, and the next release whose list was read.
-_HIGHEST_OPSETS = (("8", 17, "9.2"), ("9.2", 19, "10.15"), ("10.15", 24, None))
+_HIGHEST_OPSETS = (
+    ("8.2", 13, "8.5"),
+    ("8.5", 17, "9.2"),
+    ("9.2", 19, "10.0"),
+    ("10.0", 20, "10.15"),
+    ("10.15", 24, None),
+)
 
 _LIMITS = (
     Limit(
@@ -45,18 +53,25 @@ _LIMITS = (
     ),
     Limit(
         "unsupported-type",
-        c.PAD & c.dtype_in("bool", "uint8", "int16", "uint16", "float64"),
+        c.PAD & c.dtype_in("bool", *_NO_TYPE),
         Effect.REFUSED,
-        "TensorRT does not pad bool, uint8, 16-bit integers or float64.",
+        "TensorRT does not pad bool, int16 or unsigned integers.",
         _OPERATORS,
     ),
     Limit(
         "unsupported-type",
-        c.op_is("Slice", "Concat", "Gather", "Expand")
-        & c.dtype_in("uint8", "int16", "uint16", "float64"),
+        c.op_is("Slice", "Concat", "Gather", "Expand") & c.dtype_in(*_NO_TYPE),
         Effect.REFUSED,
-        "TensorRT does not slice or join uint8, 16-bit integers or float64 either.",
+        "TensorRT does not slice or join int16 or unsigned integers either.",
         _OPERATORS,
+    ),
+    Limit(
+        "unsupported-type",
+        c.op_is("Pad", "Slice", "Concat") & c.dtype_in("int8"),
+        Effect.REFUSED,
+        "From version 10, TensorRT takes int8 only between QuantizeLinear and DequantizeLinear.",
+        _OPERATORS,
+        since="10",
     ),
     Limit(
         "unsupported-op",
@@ -75,10 +90,49 @@ _LIMITS = (
     ),
     Limit(
         "unsupported-op",
-        w.one_of("MaxPool", "AveragePool") & w.DILATED,
+        w.POOL & w.DILATED,
         Effect.REFUSED,
         "TensorRT's pools take no dilation.",
         Read("onnx-tensorrt: poolingCheckHelper in onnxOpCheckers.cpp"),
+    ),
+    Limit(
+        "unsupported-op",
+        c.op_is("ConvInteger", "QLinearConv", "QLinearAveragePool") | w.GIVES_INDICES,
+        Effect.REFUSED,
+        "TensorRT has no operators on quantised integers, and its MaxPool gives no indices.",
+        _OPERATORS,
+    ),
+    Limit(
+        "ceil-mode",
+        w.DROPS_LAST_WINDOW,
+        Effect.WRONG_VALUES,
+        "With ceil_mode, TensorRT keeps a last window that starts in the padding.",
+        Read("onnx-tensorrt: getKernelParams, and PaddingMode in NvInfer.h").with_case(
+            w.LAST_WINDOW_CASE
+        ),
+    ),
+    Limit(
+        "output-shape",
+        w.OUTPUT_SHAPE & ~w.SAME & w.UNEVEN,
+        Effect.WRONG_VALUES,
+        "Where `output_shape` crops by an odd total, TensorRT takes the extra element from the "
+        "wrong end.",
+        _TRANSPOSED,
+    ),
+    Limit(
+        "output-shape",
+        w.SAME & (w.OUTPUT_SHAPE | w.OUTPUT_PADDING),
+        Effect.WRONG_VALUES,
+        "Beside SAME, TensorRT ignores `output_shape` and `output_padding`.",
+        _TRANSPOSED,
+    ),
+    Limit(
+        "not-portable",
+        ~c.opset_from(9),
+        Effect.NOT_PORTABLE,
+        "TensorRT 10 supports no opset below 9.",
+        _OPERATORS,
+        since="10",
     ),
     Limit(
         "same-padding",

@@ -83,11 +83,6 @@ def _as_op(pad: Op, reader: Window) -> Op:
     )
 
 
-def ceil_length(span: Span, n: int) -> int:
-    """The number of windows if ceil_mode never drops the last."""
-    return -((span.reach - n - span.begin - span.end) // span.stride) + 1
-
-
 ANY = one_of(*window.OPERATORS)
 POOL, CONV = one_of(*window.POOLS), one_of(*window.CONVS)
 MAX_POOL, AVERAGE, TRANSPOSED = map(one_of, ("MaxPool", "AveragePool", "ConvTranspose"))
@@ -98,6 +93,7 @@ SAME_LOWER = on_any_axis(lambda span, _: span.same == LOWER)
 VALID = holds(lambda w: w.get("auto_pad") == "VALID")
 CEIL_MODE = on_any_axis(lambda span, _: span.ceil)
 COUNTS_PADDING = holds(lambda w: w.counts_padding)
+GIVES_INDICES = holds(lambda w: w.gives_indices)
 OUTPUT_SHAPE = holds(lambda w: w.get("output_shape"))
 OUTPUT_PADDING = on_any_axis(lambda span, _: span.extra)
 DILATED = on_any_axis(lambda span, _: span.dilation > 1)
@@ -117,7 +113,9 @@ READS_ONLY_PADDING = on_any_axis(lambda s, n: max(s.amounts(n)) >= s.reach)
 OVERHANG = POOL & on_any_axis(lambda span, n: span.overhang(n))
 """ceil_mode adds a window that reaches beyond the padding."""
 
-DROPS_LAST_WINDOW = ~SAME & on_any_axis(lambda s, n: s.ceil and ceil_length(s, n) != s.length(n))
+DROPS_LAST_WINDOW = ~SAME & on_any_axis(
+    lambda s, n: s.ceil and s.undropped_length(n) != s.length(n)
+)
 """ceil_mode would add a window that starts in the padding, and so does not."""
 
 ONLY_OVERHANG = POOL & ~SAME & on_any_axis(lambda s, n: n + s.begin + s.end < s.reach)

@@ -1,0 +1,87 @@
+"""What `check` and `fix` say for the targets that are known from their source alone."""
+
+import numpy as np
+import pytest
+from graphs import codes, feeds_for, fix
+
+import onnxpad
+from onnxpad._compare.definition import Evaluator
+from onnxpad._targets.cases import pad_case
+from onnxpad._targets.windows import LAST_WINDOW_CASE, case
+
+LEAVES = "leaves-accelerator"
+CEILED = "kernel_shape=[{0}], strides=[{0}], ceil_mode=1"
+UP = "kernel_shape=[3,3], strides=[2,2], "
+
+
+def found(model, target):
+    return codes(onnxpad.check(model, target=target, verify=False))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        case("ConvTranspose", "4,4", UP + "output_shape=[8,8]"),
+        case("ConvTranspose", "4,4", UP + 'auto_pad="SAME_UPPER", output_shape=[7,7]'),
+        case("ConvTranspose", "4,4", UP + 'auto_pad="SAME_UPPER", output_padding=[1,1]'),
+        LAST_WINDOW_CASE,
+    ],
+)
+def test_what_tensorrt_would_shift_is_repaired(given):
+    model = given.model()
+    assert not onnxpad.check(model, target="tensorrt", verify=False).ok
+    result, feeds = fix(model, target="tensorrt"), feeds_for(model)
+    assert found(result.model, "tensorrt") == []
+    assert np.allclose(Evaluator(result.model)(feeds), Evaluator(model)(feeds))
+
+
+@pytest.mark.parametrize(
+    ("target", "data", "opset", "wanted"),
+    [
+        ("tensorrt", "double[4,4]", 19, []),
+        ("tensorrt", "uint32[4,4]", 19, ["unsupported-type"]),
+        ("tensorrt@8.2", "float[4,4]", 17, ["not-portable"]),
+        ("tensorrt@8.5", "float[4,4]", 17, []),
+        ("tensorrt@10.3", "float[4,4]", 20, []),
+    ],
+)
+def test_tensorrts_types_and_opsets(target, data, opset, wanted):
+    model = pad_case("edge", data, "1,1,1,1").model()
+    model.opset_import[0].version = opset
+    assert found(model, target) == wanted
+
+
+@pytest.mark.parametrize(
+    ("target", "given"),
+    [
+        *(
+            (target, given)
+            for target in ("ort-coreml", "ort-nnapi")
+            for given in (
+                case("MaxPool", "5", CEILED.format(2)),
+                case("LpPool", "5,5", CEILED.format("2,2")),
+                case("MaxPool", "6,6", "kernel_shape=[2,2], dilations=[2,2], pads=[1,1,1,1]"),
+            )
+        ),
+        ("ort-nnapi", case("Conv", "5", "kernel_shape=[3], pads=[1,1]")),
+        ("ort-nnapi", case("ConvTranspose", "4,4", UP + "pads=[0,0,1,1]")),
+        ("ort-directml", case("Conv", "5,5", "kernel_shape=[3,3], pads=[1,1,1,1]", 22)),
+    ],
+)
+def test_a_node_that_leaves_anyway_is_left_and_not_called_repaired(target, given):
+    result = fix(model := given.model(), target=target, opset="keep")
+    assert result.model == model and LEAVES in codes(result.report, "warning")
+    assert not any(finding.repaired for finding in result.report.findings)
+
+
+def test_coremls_default_format_still_leaves_a_repaired_transposed_convolution():
+    result = fix(case("ConvTranspose", "4,4", UP + "pads=[0,0,1,1]").model(), target="ort-coreml")
+    told = {f.cause.split(",")[0]: f.repaired for f in result.report.findings if f.code == LEAVES}
+    assert told == {"In NeuralNetwork": False, "In MLProgram": True}
+
+
+def test_the_cpus_rows_apply_to_a_node_that_falls_to_it():
+    attributes = 'kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_UPPER"'
+    old, new = (case("MaxPool", "6,6", attributes, opset).model() for opset in (19, 22))
+    assert found(old, "ort-directml") == []
+    assert {*found(new, "ort-directml")} == {LEAVES, *found(new, "ort-cpu")} != {LEAVES}
