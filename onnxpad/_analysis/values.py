@@ -26,6 +26,7 @@ from onnxpad._files.weights import Weights
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._meaning.pad import LONGEST, Array, encode_fill
 from onnxpad._meaning.quantisation import DEQUANTISE, QUANTISE, Quantisation
+from onnxpad._meaning.window import ORT_DOMAIN
 
 _LITERALS = {"value_int": np.int64, "value_ints": np.int64}
 _LITERALS |= {"value_float": np.float32, "value_floats": np.float32}  # type: ignore[dict-item]
@@ -33,7 +34,7 @@ _QUANTISED_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.D
 
 
 def is_pad(node: ir.Node) -> bool:
-    return node.op_type == "Pad" and node.domain in ("", CUSTOM_DOMAIN)
+    return node.op_type == "Pad" and node.domain in ("", CUSTOM_DOMAIN, ORT_DOMAIN)
 
 
 class Facts:

@@ -137,7 +137,8 @@ class Slice(OpRun):
         return (x,)
 
 
-_OPS = [Pad, Expand, Gather, Slice, type("Pad", (Pad,), {"op_domain": CUSTOM_DOMAIN})]
+_OPS: list[type[OpRun]] = [Pad, Expand, Gather, Slice]
+_OPS += (type("Pad", (Pad,), {"op_domain": d}) for d in (CUSTOM_DOMAIN, window.ORT_DOMAIN))
 _OPS += (type(name, (_Window,), {"op_domain": window.domain_of(name)}) for name in window.OPERATORS)
 # onnx has these only from opset 19 on, where they mean the same. Its newest schema can have
 # attributes that its newest implementation does not take.

@@ -30,6 +30,7 @@ class Trait(Enum):
     NO_MODE = auto()
     NO_FILL = auto()
     MISTYPED_FILL = auto()
+    ORT_DOMAIN = auto()  # onnxruntime's own Pad, which has its amounts as an input at any opset
     # What is around a Pad.
     BESIDE_TRANSPOSE = auto()
     BEFORE_A_PAIR = auto()
@@ -49,6 +50,7 @@ class Trait(Enum):
     INNER_AXIS = auto()  # any axis but the last
     CHANNEL_AXIS = auto()  # the second of four
     JOINS_A_CONSTANT = auto()
+    JOINS_NOTHING = auto()  # one of its inputs has no length
     CROPS_THE_BEGINNING = auto()  # a Slice that is no part of a border
     # Convolutions and pools.
     UNPAIRED = auto()  # its output was quantised at once, and in this form is not

@@ -24,7 +24,7 @@ from onnxpad._forms.catalogue import (
     names_for,
 )
 from onnxpad._forms.small_graph import reads
-from onnxpad._meaning.op import Surroundings, Trait
+from onnxpad._meaning.op import CUSTOM_DOMAIN, Surroundings, Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._passes.amounts import scalar
 from onnxpad._passes.context import Context, Goal, leave
@@ -75,7 +75,7 @@ def takes_empty(site: PadSite) -> bool:
     """Whether it is no standard Pad, and an axis that it does not pad may be empty."""
     padded = {axis.index for axis in site.pad.axes}
     others = (size for i, size in enumerate(site.sizes or ()) if i not in padded)
-    is_standard = any(is_pad(node) and not node.domain for node in site.nodes)
+    is_standard = any(is_pad(node) and node.domain != CUSTOM_DOMAIN for node in site.nodes)
     return not is_standard and any(bounds(size)[0] <= 0 for size in others)
 
 

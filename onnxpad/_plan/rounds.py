@@ -22,6 +22,7 @@ from onnxpad._files.load import Source
 from onnxpad._forms.catalogue import build
 from onnxpad._meaning.op import CUSTOM_DOMAIN, Surroundings
 from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.window import ORT_DOMAIN
 from onnxpad._passes import opset as conversion
 from onnxpad._passes import rewrite, shapes, specialise
 from onnxpad._passes.context import Goal
@@ -203,7 +204,7 @@ def _with_shapes(current: Survey) -> onnx.ModelProto:
     for attempt in attempts:
         edit(model, attempt())
         made.append(to_proto(model))
-        protos.prune_imports(made[-1], [CUSTOM_DOMAIN])
+        protos.prune_imports(made[-1], [CUSTOM_DOMAIN, ORT_DOMAIN])
         if not (complaint := protos.why_invalid(made[-1])) or not complaint.is_inference:
             return made[-1]
     return made[0]

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from onnxpad._analysis import folding, symbols
 from onnxpad._analysis.values import Facts, is_pad
-from onnxpad._meaning.op import CUSTOM_PAD, OF_THE_PLACE, Op, Surroundings, Trait
+from onnxpad._meaning.op import CUSTOM_DOMAIN, CUSTOM_PAD, OF_THE_PLACE, Op, Surroundings, Trait
 from onnxpad._meaning.pad import LONGEST, Array, RunTime, decode_fill
 from onnxpad._meaning.quantisation import DEQUANTISE, PAIR, Quantised
-from onnxpad._meaning.window import OPERATORS
+from onnxpad._meaning.window import OPERATORS, ORT_DOMAIN
 from onnxpad._read import pads
 from onnxpad._read.site import Site
 from onnxpad._read.windows import window_of
@@ -39,6 +39,14 @@ def data_nodes(nodes: Collection[ir.Node], output: ir.Value) -> list[ir.Node]:
             reached.add(node)
             pending += data_inputs(node)
     return [node for node in nodes if node in reached]
+
+
+def joins_nothing(node: ir.Node, facts: Facts) -> bool:
+    """Whether it is a Concat with an input of no length, as a roll by zero is."""
+    axis = facts.attributes(node).get("axis")
+    if node.op_type != "Concat" or not isinstance(axis, int):
+        return False
+    return any((facts[value].shape or ())[axis:][:1] == (0,) for value in node.inputs)
 
 
 def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -> Op:
@@ -68,7 +76,8 @@ def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -
         traits |= {Trait.FROM_DATA}
     if pad and pad.fill and pad.dtype and _is_negative_zero(decode_fill(pad.fill, pad.dtype)):
         traits |= {Trait.NEGATIVE_ZERO}
-    op_type, shape = CUSTOM_PAD if node.domain else "Pad", pad.shape if pad else first.shape
+    op_type = CUSTOM_PAD if node.domain == CUSTOM_DOMAIN else "Pad"
+    shape = pad.shape if pad else first.shape
     return Op(op_type, facts.opset, name, shape, traits, pad=pad, readers=near.readers)
 
 
@@ -164,6 +173,8 @@ def _aliases(value: ir.Value, facts: Facts) -> list[ir.Value]:
 
 def _spelling(node: ir.Node, facts: Facts) -> Iterator[Trait]:
     x, pads, fill, axes = (*facts.inputs(node), None, None, None)[:4]
+    if node.domain == ORT_DOMAIN:
+        yield Trait.ORT_DOMAIN
     if "mode" not in facts.attributes(node):
         yield Trait.NO_MODE
     if pads is None:
@@ -197,6 +208,8 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
             yield Trait.CHANNEL_AXIS
     if node.op_type == "Concat" and any(map(facts.is_constant, data_inputs(node))):
         yield Trait.JOINS_A_CONSTANT
+    if joins_nothing(node, facts):
+        yield Trait.JOINS_NOTHING
     if node.op_type == "Expand" and _is_negative_zero(facts[node.inputs[0]].constant):
         yield Trait.NEGATIVE_ZERO
     if node.op_type == "Gather":

@@ -12,6 +12,7 @@ from onnxpad._analysis.folding import INDEX_BITS
 from onnxpad._analysis.symbols import Integer, Symbol, bounds
 from onnxpad._analysis.values import Facts
 from onnxpad._files.convert import label
+from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._meaning.pad import (
     LONGEST,
     ONNX_MODES,
@@ -142,7 +143,7 @@ def _site(
 
     pad = template.with_axes(map(axis, sorted(pairs)))
     ordered = tuple(pairs.get(i, (0, 0))[side] for side in (0, 1) for i in pad.listed_axes)
-    is_ours = bool(node.domain)
+    is_ours = node.domain == CUSTOM_DOMAIN
     return PadSite(nodes=(node,), source=source, pad=pad, amounts=ordered, takes_short=is_ours)
 
 

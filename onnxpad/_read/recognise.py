@@ -4,7 +4,7 @@ From each node that could end a pad, the search walks back through ops that only
 tensor that all those paths meet in may be the pad's input, and is traced forward to see. The
 largest stretch that is a pad wins, so neighbouring axes become one. These are left alone:
 
-- a roll or a crop, since the whole input must be there, in order;
+- a roll or a crop, since the whole input must be there, in order (a roll by zero pads nothing);
 - whole copies, such as Concat(x, x), and vectors of sizes, unless we wrote them ourselves;
 - a stretch from which something else reads an intermediate value.
 """
@@ -27,7 +27,7 @@ from onnxpad._meaning.pad import ONNX_MODES, Axis, Mode, Pad, Shape
 from onnxpad._meaning.quantisation import PAIR
 from onnxpad._read import segments
 from onnxpad._read.constant_blocks import Blocks
-from onnxpad._read.describe import data_inputs
+from onnxpad._read.describe import data_inputs, joins_nothing
 from onnxpad._read.pads import min_length, stays_representable
 from onnxpad._read.segments import Untraceable
 from onnxpad._read.site import PadSite
@@ -66,6 +66,7 @@ class _Search:
             (source, nodes[::-1])
             for source, nodes in self._stretches(end)
             if _may_have_grown(self._facts[source].shape, output.shape)
+            or joins_nothing(end, self._facts)
         )
         for source, nodes in reversed(list(itertools.islice(stretches, _MOST_SOURCES))):
             if _is_private(nodes) and (site := self._read(source, nodes)):
@@ -104,7 +105,7 @@ class _Search:
             pad = _as_pad(tracer.through(nodes), sizes, Pad(Mode.EDGE, None, fact.shape, ()))
         except Untraceable:
             return None
-        if pad is None:
+        if pad is None or not (pad.axes or joins_nothing(nodes[-1], self._facts)):
             return None
         fill = tracer.fill if pad.mode is Mode.CONSTANT else b""
         pad = replace(pad, dtype=fact.dtype.numpy(), fill=fill)
@@ -114,7 +115,7 @@ class _Search:
         assumed = None
         if tracer.comparer.min_length or any(axis.size is None for axis in pad.axes):
             # Joining runs looks up to three positions into each.
-            proven = max(tracer.comparer.min_length, *map(int, pad.amounts)) + 4  # type: ignore[arg-type]
+            proven = max([tracer.comparer.min_length, *map(int, pad.amounts)]) + 4  # type: ignore[arg-type]
             assumed = self._min_length(source, nodes, pad, proven)
             if assumed is not None and assumed > 2 * sum(pad.amounts) + 4:  # type: ignore[arg-type]
                 return None  # its slices are much longer than a pad's would be
@@ -205,7 +206,7 @@ def _as_pad(view: View, sizes: Sequence[int], template: Pad) -> Pad | None:
         for i, n in enumerate(sizes)
         if view.index_maps[i] != segments.padded(Mode.CONSTANT, n, 0, 0)
     ]
-    for mode in ONNX_MODES if changed else ():
+    for mode in ONNX_MODES:
         amounts = {i: segments.amounts_of(view.index_maps[i], mode, sizes[i]) for i in changed}
         if None not in amounts.values():
             axes = (Axis(i, template.shape[i], *ends) for i, ends in amounts.items() if ends)
@@ -218,7 +219,7 @@ def _only_repeats(pad: Pad) -> bool:
         whole = axis.size and axis.constant and not any(n % axis.size for n in axis.constant)
         return bool(whole) and (pad.mode is Mode.WRAP or axis.size == 1)
 
-    return pad.mode is not Mode.CONSTANT and all(map(repeats, pad.axes))
+    return pad.mode is not Mode.CONSTANT and {*map(repeats, pad.axes)} == {True}
 
 
 def _is_private(nodes: list[ir.Node]) -> bool:

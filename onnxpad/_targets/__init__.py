@@ -115,7 +115,7 @@ def objections(op: Op, target: Target) -> tuple[Objection, ...]:
         loads = target.runtime.loads_custom_op
         return tuple(among(standard.CUSTOM_OP if loads else [standard.NO_CUSTOM_OP]))
     own = (*target.runtime.limits, *target.runtime.inherits)
-    raised = among((*standard.LIMITS, standard.UNPAIRED, *own))
+    raised = among((*standard.LIMITS, standard.ORT_PAD, standard.UNPAIRED, *own))
     # onnxruntime also uses its CPU kernels to fold an op whose data is constant.
     if Trait.CONSTANT_DATA in op.traits or any(
         objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in raised

@@ -53,6 +53,7 @@ def image_slice_case(
     return image_case(constants, nodes, tensor)
 
 
+EMPTY_JOIN_CASE = image_slice_case(0, 0, 1)
 COMPRESS_CASE = image_case("bool[4] keep = {1,0,1,1}", "y = Compress <axis = 3> (x, keep)")
 RUN_TIME_FILL_CASE = case(
     "(int32[4] x, int32 c) => (int32[?] y) <int64[2] p = {1,1}> { y = Pad (x, p, c) }"

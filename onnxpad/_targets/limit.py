@@ -53,12 +53,14 @@ class Effect(Enum):
 class Measured:
     """Seen on the real runtime. `case` is the smallest model that shows it, as ONNX text.
 
-    Its dynamic axes are run at `length`, after a run at `first_length` if it has one.
+    Its dynamic axes are run at `length`, after a run at `first_length` if it has one. One on which
+    the runtime `hangs` is not probed.
     """
 
     case: str
     length: int
     first_length: int | None = None
+    hangs: bool = False
 
     def model(self) -> onnx.ModelProto:
         """An input named `w` stands for a weight, and is given values."""
@@ -105,7 +107,8 @@ class Limit:
 
     @property
     def case(self) -> Measured | None:
-        return self.evidence.case if isinstance(self.evidence, Read) else self.evidence
+        case = self.evidence.case if isinstance(self.evidence, Read) else self.evidence
+        return None if case and case.hangs else case
 
 
 def from_a_trial(code: str, effect: Effect, cause: str) -> Limit:

@@ -1,11 +1,14 @@
 """ncnn, in float32, after its converter pnnx."""
 
+from dataclasses import replace
+
 from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._targets import conditions as c
 from onnxpad._targets import windows as w
 from onnxpad._targets.cases import (
     CENTRE_CASE,
+    EMPTY_JOIN_CASE,
     IMAGE,
     VOLUME,
     axes_case,
@@ -17,6 +20,13 @@ from onnxpad._targets.cases import (
 from onnxpad._targets.limit import Effect, Limit, Runtime
 
 _LIMITS = (
+    Limit(
+        "empty-slice",
+        c.has(Trait.JOINS_NOTHING),
+        Effect.CRASH,
+        "pnnx never finishes on an empty Slice, as a roll by zero has.",
+        replace(EMPTY_JOIN_CASE, hangs=True),
+    ),
     Limit(
         "wrap-gives-zeros",
         c.mode_is(Mode.WRAP),

@@ -10,6 +10,7 @@ from onnxpad._targets import windows as w
 from onnxpad._targets.cases import (
     CENTRE_CASE,
     EMPTY_FLIP_CASE,
+    EMPTY_JOIN_CASE,
     IMAGE,
     axes_case,
     case,
@@ -38,7 +39,7 @@ def _only_5_0(code: str, when: When, effect: Effect, cause: str, evidence: Measu
 
 def _ends_otherwise(span: Span, n: int) -> bool:
     """Version 4 drops a last window by the end's padding, if any, and not by the beginning's."""
-    length = w.ceil_length(span, n)
+    length = span.undropped_length(n)
     is_dropped = bool(span.end) and (length - 1) * span.stride >= n + span.end
     return span.ceil and not span.same and length - is_dropped != span.length(n)
 
@@ -92,6 +93,14 @@ _LIMITS = (
             "(float[2,3] x) => (float[?,?] y) <float[1,3] c = {7,7,7}>"
             "{ y = Concat <axis = 0> (c, x) }"
         ),
+        fixed_in="5",
+    ),
+    Limit(
+        "empty-slice",
+        c.has(Trait.JOINS_NOTHING),
+        Effect.REFUSED,
+        "OpenCV 4 refuses an empty Slice, as a roll by zero has.",
+        EMPTY_JOIN_CASE,
         fixed_in="5",
     ),
     Limit(

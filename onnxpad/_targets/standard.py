@@ -27,6 +27,7 @@ def _type_is_illegal(op: Op) -> bool:
 
 
 _ATTRIBUTE = c.has(Trait.AMOUNTS_ATTRIBUTE)
+_STANDARD_PAD = c.PAD & ~c.has(Trait.ORT_DOMAIN)
 
 LIMITS = (
     Limit(
@@ -41,7 +42,7 @@ LIMITS = (
         When(_type_is_illegal)
         | (c.has(Trait.AXES) & ~c.opset_from(18))
         | c.has(Trait.MISTYPED_FILL)
-        | (c.PAD & ((_ATTRIBUTE & c.opset_from(11)) | (~_ATTRIBUTE & ~c.opset_from(11)))),
+        | (_STANDARD_PAD & ((_ATTRIBUTE & c.opset_from(11)) | (~_ATTRIBUTE & ~c.opset_from(11)))),
         Effect.REFUSED,
         "The model's opset does not allow this element type, or this spelling of Pad.",
         None,
@@ -66,6 +67,13 @@ NO_CUSTOM_OP = Limit(
     None,
 )
 
+ORT_PAD = Limit(
+    "not-portable",
+    c.has(Trait.ORT_DOMAIN),
+    Effect.NOT_PORTABLE,
+    "This Pad is in onnxruntime's own domain, com.microsoft, and is no standard operator.",
+    None,
+)
 
 UNPAIRED = Limit(
     "runs-in-float",
