@@ -120,3 +120,10 @@ def test_what_tract_runs_with_symbolic_sizes_still_runs_so(environment_of):
     )
     assert len(old.split()) > 20
     assert set(old.replace("old", "new").split()) <= set(new.split())
+
+
+def test_ncnn_takes_a_scalar_input(runtime):
+    model = parse("(float scale, float[1,2,5,5] x) => (float[1,2,5,5] y) { y = Mul (x, scale) }")
+    feeds = feeds_for(model) | {"scale": np.array(2, np.float32)}
+    answer = runtime("ncnn").run(Job(model.SerializeToString(), feeds))
+    assert not answer.failure and np.array_equal(answer.outputs[0], 2 * feeds["x"])

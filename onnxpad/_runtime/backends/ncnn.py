@@ -47,7 +47,8 @@ class Ncnn:
             with net.create_extractor() as extractor:
                 for index, x in enumerate(feeds.values()):
                     blob = f"in{index}"
-                    extractor.input(blob, self._ncnn.Mat(x, batch_index=batch_axes[blob]).clone())
+                    given = self._ncnn.Mat(x if x.ndim else x[None], batch_index=batch_axes[blob])
+                    extractor.input(blob, given.clone())
                 for blob in (blob for blob in batch_axes if blob.startswith("out")):
                     status, y = extractor.extract(blob)
                     if status or y.empty():
@@ -61,7 +62,9 @@ class Ncnn:
         shapes = ",".join(
             f"[{','.join(map(str, x.shape))}]{_TYPES.get(x.dtype.name, '')}" for x in feeds.values()
         )
-        line = [self._pnnx, "m.onnx", f"inputshape={shapes}", "fp16=0"]
+        line = [self._pnnx, "m.onnx", "fp16=0"]
+        if all(x.ndim for x in feeds.values()):  # it has no way to say "scalar", so the file must
+            line.append(f"inputshape={shapes}")
         ended = subprocess.run(line, cwd=folder, stderr=subprocess.PIPE, check=False)
         sys.stderr.buffer.write(ended.stderr)
         sys.stderr.flush()
