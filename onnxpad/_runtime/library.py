@@ -23,9 +23,9 @@ def library_path() -> Path:
             if Path(folder, name).is_file():
                 return Path(folder, name)
     raise OnnxPadError(
-        "onnxpad was installed without its custom-op library, which needs a C++17 compiler. "
-        "Install one (g++, clang or MSVC), then reinstall onnxpad with `pip install "
-        "--force-reinstall --no-deps --no-cache-dir`."
+        "onnxpad was installed without its custom-op library, whose build failed. It needs a "
+        "C++17 compiler (g++, clang or MSVC). To build it again and see the compiler's messages, "
+        "reinstall onnxpad with `pip install -v --force-reinstall --no-deps --no-cache-dir`."
     )
 
 

@@ -10,8 +10,10 @@ import pytest
 import runtimes
 from graphs import ROOT, command, feeds_for
 
+import onnxpad
 from onnxpad._runtime.backends.browser import launch
 from onnxpad._runtime.job import Job
+from onnxpad._targets.cases import pad_case
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 README = (ROOT / "README.md").read_text()
@@ -129,3 +131,19 @@ def test_the_page_in_a_real_browser(runtime):
 def test_the_gpu_benchmark_runs_without_a_gpu_when_dry(library):
     line = [sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run"]
     assert subprocess.check_output(line, text=True).count("onnxpad: geometric mean") == 4
+
+
+def test_the_custom_op_loads_from_cpp(library):
+    """It is linked to the library in onnxruntime's wheel, which needs no other."""
+    header = next(runtimes.FOLDER.glob("ort-headers/**/onnxruntime_cxx_api.h"), None)
+    shared = next(runtimes.FOLDER.glob("ort-cpu@1.24/onnxruntime/capi/libonnxruntime.so.*"), None)
+    if not header or not shared:
+        runtimes.missing("onnxruntime's headers and library are not installed")
+    Path("libonnxruntime.so.1").symlink_to(shared)
+    line = ["g++", "-std=c++17", "-Wall", "-Werror", ROOT / "examples/custom_op.cc", shared]
+    subprocess.run([*line, "-isystem", header.parent, "-Wl,-rpath,$ORIGIN"], check=True)
+    model = pad_case("wrap", "float[3]", "2,1").model()
+    made = onnxpad.fix(model, "m.onnx", custom_op=True, verify=False).model
+    assert [node.domain for node in made.graph.node] == ["onnxpad"]
+    printed = subprocess.check_output(["./a.out", library, "m.onnx"], text=True)
+    assert printed.split() == list("120120")
