@@ -45,6 +45,12 @@ def ratio(value: Any) -> Ratio:
     return Ratio(top, parts)
 
 
+def whole(value: Any) -> Integer:
+    if (x := ratio(value)).parts != 1:
+        raise Inexact
+    return x.top
+
+
 def truncated(algebra: Algebra, value: Any) -> Integer:
     x = ratio(value)
     return algebra.apply("Div", x.top, x.parts)

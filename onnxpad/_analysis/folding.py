@@ -267,6 +267,9 @@ def _evaluate(
         return np.asarray(_LOGIC[op](*operands), bool), ir.DataType.BOOL
     if dtype in INDEX_BITS:
         return _integer_arithmetic(op, operands, attributes, algebra, INDEX_BITS[dtype]), dtype
+    if op == "Mod" and dtype is ir.DataType.DOUBLE and not all(map(is_constant, operands)):
+        whole = [_each(floats.whole, each) for each in operands]
+        return _each(floats.ratio, _integer_arithmetic(op, whole, attributes, algebra, 64)), dtype
     if dtype in _FLOATS and _ON_CONSTANTS[op].nin == len(operands):  # type: ignore[attr-defined]
         if all(map(is_constant, operands)):
             return np.asarray(_ON_CONSTANTS[op](*operands)), dtype

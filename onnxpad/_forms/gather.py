@@ -72,6 +72,12 @@ def _border_indices(
     if isinstance(size, int) and size <= _MOST_STORED:
         indices = source_indices(mode, size, width, width)
         return indices[-width:] if at_end else indices[:width]
+    if mode is Mode.WRAP and not isinstance(size, int):  # counted outwards, so none is negative
+        inwards: Int = 0  # tract crashes on a remainder of a lone zero
+        if width > 1:
+            period = b.compute("Max", size, 1)
+            inwards = remainder(b, b.value(offsets if at_end else ~offsets), period)
+        return b.value(inwards) if at_end else b.compute("Sub", b.compute("Sub", size, 1), inwards)
     return _fold(b, mode, b.compute("Add", offsets, size if at_end else 0), size, remainder)
 
 

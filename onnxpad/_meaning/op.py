@@ -22,6 +22,7 @@ class Trait(Enum):
     QUANTISED = auto()  # its data is integers that stand for floats, or floats from such integers
     SIGNED = auto()  # those integers are int8
     RESCALED = auto()  # it leaves with another scale or zero point than it came with, or in float
+    NEGATIVE_REMAINDER = auto()  # its amounts hold a remainder like -n % 4 or (4 - n % 4) % 4
     # How a Pad is spelled.
     AMOUNTS_ATTRIBUTE = auto()
     AXES = auto()
@@ -45,6 +46,7 @@ class Trait(Enum):
     MAY_CUT_NOTHING = auto()  # a part of a border, which on a short axis is empty
     MAY_CLAMP = auto()  # on a short axis, a bound lies beyond the end
     DIVIDES_BY_A_SIZE = auto()  # indices or amounts come from a remainder by a dynamic size
+    FROM_A_RANGE = auto()  # they are counted out by a Range
     TAKES_ABS = auto()  # they come from an absolute value
     NEGATIVE_ZERO = auto()
     INNER_AXIS = auto()  # any axis but the last
@@ -57,6 +59,7 @@ class Trait(Enum):
 
 
 OF_THE_PLACE = frozenset({Trait.IN_FUNCTION, Trait.MADE_BY_TORCH, Trait.CONSTANT_DATA}) | {
+    Trait.NEGATIVE_REMAINDER,
     Trait.QUANTISED,
     Trait.SIGNED,
     Trait.RESCALED,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -14,7 +13,7 @@ from onnxpad._meaning.op import CUSTOM_DOMAIN, CUSTOM_PAD, OF_THE_PLACE, Op, Sur
 from onnxpad._meaning.pad import LONGEST, Array, RunTime, decode_fill
 from onnxpad._meaning.quantisation import DEQUANTISE, PAIR, Quantised
 from onnxpad._meaning.window import OPERATORS, ORT_DOMAIN
-from onnxpad._read import pads
+from onnxpad._read import arithmetic, pads
 from onnxpad._read.site import Site
 from onnxpad._read.windows import window_of
 
@@ -71,7 +70,7 @@ def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -
     near = _neighbours(node.inputs[0], output, facts)
     near |= beyond if end in _aliases(output, facts) else Surroundings()
     traits |= near.traits | {*_spelling(node, facts)} | beyond.traits & {Trait.MUST_TAKE_EMPTY}
-    traits |= {*_arithmetic_traits(node, facts)}
+    traits |= {*arithmetic.of_operand(node, facts)}
     if pad and any(isinstance(a, RunTime) and a.from_data for a in pad.amounts):
         traits |= {Trait.FROM_DATA}
     if pad and pad.fill and pad.dtype and _is_negative_zero(decode_fill(pad.fill, pad.dtype)):
@@ -92,6 +91,7 @@ def around(site: Site, facts: Facts) -> Surroundings:
         place[Trait.QUANTISED] = True
         place[Trait.SIGNED] = quantised.before.dtype == np.int8
         place[Trait.RESCALED] = quantised.after != quantised.before
+    place |= dict.fromkeys(arithmetic.of_place(site.nodes, facts), True)
     traits = frozenset(trait for trait, holds in place.items() if holds)
     surroundings = Surroundings(traits, quantised=quantised)
     if site.last.op_type in OPERATORS:
@@ -213,23 +213,9 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
     if node.op_type == "Expand" and _is_negative_zero(facts[node.inputs[0]].constant):
         yield Trait.NEGATIVE_ZERO
     if node.op_type == "Gather":
-        yield from _arithmetic_traits(node, facts)
+        yield from arithmetic.of_operand(node, facts)
     if node.op_type == "Slice":
         yield from _slice_traits(node, facts)
-
-
-def _arithmetic_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
-    """How the amounts of a Pad, or the indices of a Gather, are worked out at run time."""
-    pending = list(node.inputs[1:2])
-    for value in itertools.islice(pending, _FARTHEST):
-        if not value or facts.is_constant(value) or not (maker := value.producer()):
-            continue
-        if maker.op_type == "Abs":
-            yield Trait.TAKES_ABS
-        if maker.op_type == "Mod" and not facts.attributes(maker).get("fmod"):
-            yield from [Trait.DIVIDES_BY_A_SIZE] * (facts[maker.inputs[1]].constant is None)
-        if maker.op_type in (*symbols.ARITHMETIC, "Concat", "Slice", "Cast"):
-            pending += maker.inputs
 
 
 def _is_negative_zero(fill: Array | None) -> bool:

@@ -97,9 +97,9 @@ _LIMITS = (
     ),
     Limit(
         "empty-slice",
-        c.has(Trait.JOINS_NOTHING),
+        c.has(Trait.JOINS_NOTHING) | c.SLICES_NOTHING,
         Effect.REFUSED,
-        "OpenCV 4 refuses an empty Slice, as a roll by zero has.",
+        "OpenCV 4 refuses an empty Slice, as in a roll by zero or a reflect of a very short axis.",
         EMPTY_JOIN_CASE,
         fixed_in="5",
     ),
@@ -113,6 +113,21 @@ _LIMITS = (
     ),
     _only_5_0(
         "empty-slice", c.SLICES_NOTHING, Effect.CRASH, "crashes on an empty Slice", EMPTY_FLIP_CASE
+    ),
+    _only_5_0(
+        "wrong-gather",
+        c.op_is("Gather") & c.has(Trait.FROM_A_RANGE),
+        Effect.REFUSED,
+        "cannot clamp a Range of indices that is longer than in the Net's first run",
+        replace(
+            case(
+                "(float[n] x) => (float[?] y)"
+                "<int64 zero = {0}, int64 one = {1}, int64[1] last = {1}>"
+                "{ s = Shape (x) n = Gather (s, zero) r = Range (zero, n, one) i = Min (r, last)"
+                "  y = Gather (x, i) }"
+            ),
+            first_length=2,
+        ),
     ),
     _only_5_0(
         "run-time-amounts",

@@ -40,7 +40,14 @@ def _is_a_special_average(window: Window) -> bool:
     pads_the_beginning = any(begin for begin, _ in ends)
     if all(span.kernel == span.stride for span in window.spans):
         return pads_the_beginning or (is_three and any(end for _, end in ends))
-    return is_three and pads_the_beginning and any(begin != end for begin, end in ends)
+    is_short = any(n < span.kernel for span in window.spans for n in span.sizes)
+    is_uneven = pads_the_beginning and any(begin != end for begin, end in ends)
+    return is_three and (is_uneven or (is_short and pads_the_beginning))
+
+
+def _has_a_long_stride_on_one_axis(window: Window) -> bool:
+    strides = [span.stride for span in window.spans]
+    return max(strides) > 2 and min(strides) == 1
 
 
 _PAST_A_TILE = (
@@ -79,11 +86,20 @@ _WHEN_QUANTISED = (
         c.BETWEEN_PAIRS & w.AVERAGE & w.holds(_is_a_special_average),
         Effect.WRONG_VALUES,
         "QNN can get a padded quantised average wrong if its windows do not overlap, or if it is "
-        "3 by 3 and uneven.",
+        "3 by 3 and either uneven or larger than its input.",
         between_pairs(
             w.case(
                 "AveragePool", "7", "kernel_shape=[3], strides=[3], pads=[2,1], count_include_pad=1"
             )
+        ),
+    ),
+    Limit(
+        "unsupported-op",
+        c.QUANTISED & w.CONV & w.GROUPED & w.holds(_has_a_long_stride_on_one_axis),
+        Effect.REFUSED,
+        "QNN does not load a quantised depthwise Conv with a stride above 2 on one axis alone.",
+        between_pairs(
+            w.case("Conv", "6,7", "group=4, kernel_shape=[3,3], pads=[1,1,1,1], strides=[3,1]")
         ),
     ),
     Limit(

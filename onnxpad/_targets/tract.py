@@ -73,6 +73,19 @@ _LIMITS = (
         setting="with symbolic sizes",
     ),
     Limit(
+        "run-time-amounts",
+        c.has(Trait.NEGATIVE_REMAINDER),
+        Effect.WRONG_VALUES,
+        "With symbolic sizes, tract can give the remainder of a subtracted size the wrong sign. "
+        "It is right if the sizes are stated.",
+        case(
+            "(float[n] x) => (float[?] y) <int64 k = {4}, int64 zero = {0}, int64 one = {1}>"
+            "{ s = Shape (x) n = Gather (s, zero) m = Neg (n) r = Mod (m, k) t = Add (n, r)"
+            "  i = Range (zero, t, one) j = Div (i, k) y = Gather (x, j) }"
+        ),
+        setting="with symbolic sizes",
+    ),
+    Limit(
         "wrong-gather",
         c.op_is("Gather") & c.has(Trait.DIVIDES_BY_A_SIZE),
         Effect.REFUSED,

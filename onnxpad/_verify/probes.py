@@ -13,7 +13,7 @@ from onnxpad._analysis.values import Facts
 from onnxpad._compare import tolerance
 from onnxpad._compare.compare import Truth, compare
 from onnxpad._compare.definition import by_definition
-from onnxpad._compare.inputs import Inputs, noise
+from onnxpad._compare.inputs import Feeds, Inputs, noise
 from onnxpad._compare.machines import InstalledRuntime, Machines
 from onnxpad._compare.outcome import NotRun
 from onnxpad._compare.runnable import Runnable
@@ -29,6 +29,7 @@ from onnxpad._targets.cases import CASE_SCALE
 from onnxpad._targets.limit import Effect, Limit, Measured
 from onnxpad._verify.trials import EFFECTS
 
+_RETRIES = 3
 _RIGHT = "right"
 _OF_SPEED = (Effect.SLOW, Effect.RUNS_IN_FLOAT)  # the benchmarks show those
 # Reading stray memory gives wrong values or a crash, as luck has it.
@@ -99,10 +100,16 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
     model = case.model()
     # Values of its own, or stray memory might hold the right answer from the row before.
     rng = np.random.default_rng(list(limit.cause.encode()))
-    feeds = {
-        name: np.ones_like(x) if x.dtype == np.int64 else noise(x.shape, x.dtype, rng)  # amounts
-        for name, x in Inputs(model).at(case.length).items()
-    }
+
+    def draw() -> Feeds:
+        return {
+            name: np.ones_like(x)
+            if x.dtype == np.int64
+            else noise(x.shape, x.dtype, rng)  # amounts
+            for name, x in Inputs(model).at(case.length).items()
+        }
+
+    feeds = draw()
     truth = Truth(by_definition(model))
     wanted = truth(feeds)
     assert isinstance(wanted, Sequence), wanted
@@ -121,6 +128,10 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
     if case.first_length:
         runnable.answer(Inputs(model).at(case.first_length))
     outcome = compare(runnable, truth, [feeds], allowed)
+    for _ in range(_RETRIES * (expected == [Effect.WRONG_VALUES.value])):
+        if type(outcome) not in EFFECTS:  # what it wrongly read may have happened to be harmless
+            again = Runnable(model, runtime.machine, tf32=False)
+            outcome = compare(again, truth, [draw()], allowed)
     observed = EFFECTS[type(outcome)].value if type(outcome) in EFFECTS else _RIGHT
     agrees = any(observed == effect or {observed, effect} <= _ALIKE for effect in expected)
     return Row(limit.code, limit.cause, expected[0], observed, agrees)

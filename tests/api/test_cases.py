@@ -40,8 +40,13 @@ def test_every_case_is_right_once_fixed(runtime, name):
             [expected, *_] = runtime("ort-cpu").run(plain).outputs
         else:
             expected = Evaluator(model)(feeds)
-        fixed = fix(model, target=name).model
-        onnx.checker.check_model(fixed, full_check=True)
+        result = fix(model, target=name)
+        onnx.checker.check_model(fixed := result.model, full_check=True)
+        if any("right if the sizes are stated" in f.cause for f in result.report.findings):
+            for dim, size in zip(
+                fixed.graph.input[0].type.tensor_type.shape.dim, x.shape, strict=True
+            ):
+                dim.dim_value = size
         answer = worker.run(Job(fixed.SerializeToString(), feeds))
         got = answer.outputs[0] if answer.outputs else np.array(None)
         close = computes and got.shape == expected.shape and np.allclose(got, expected, 1e-4, 1e-3)

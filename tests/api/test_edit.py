@@ -1,6 +1,7 @@
 """`edit`: other borders, and any size."""
 
 import json
+import math
 
 import numpy as np
 import onnx
@@ -51,7 +52,9 @@ def test_a_wrapped_window_gives_what_an_endless_tiling_does():
             for axis, dim in enumerate(value.type.tensor_type.shape.dim[2:]):
                 dim.dim_param = f"{value.name}{axis}"
         rank = len(model.graph.input[0].type.tensor_type.shape.dim)
-        x, node = feeds_for(model, 6)["x"], model.graph.node[-1]
+        node = model.graph.node[-1]
+        strides = (n for a in node.attribute if a.name == "strides" for n in a.ints)
+        x = feeds_for(model, math.lcm(6, *strides))["x"]  # or the tiling has no such period
         if rank > 4 or any(a.name == "output_shape" for a in node.attribute):
             continue
         for axes in ([rank - 1], range(2, rank)):

@@ -179,8 +179,9 @@ def test_by_the_table_alone_a_quantised_window_is_right_or_reported(runtime, nam
         result = fix(model, target=name)
         reported += not result.report.ok
         answer = worker.run(Job(result.model.SerializeToString(), feeds))
-        is_right = not answer.failure and np.allclose(
-            answer.outputs[0], Evaluator(model)(feeds), 0, 2.1 * step
+        wanted = Evaluator(model)(feeds)
+        is_right = [y.shape for y in answer.outputs] == [wanted.shape] and np.allclose(
+            answer.outputs[0], wanted, 0, 2.1 * step
         )
         if result.report.ok and not is_right:
             wrong.append(onnx.printer.to_text(plain.graph.node[0]))

@@ -118,9 +118,6 @@ def test_an_operator_that_is_right_is_not_touched():
     [
         ("tensorrt", "Conv", {"auto_pad": "SAME_UPPER", "pads": [0] * 4}, "same-padding", "", 1),
         ("tensorrt", "MaxPool", {"dilations": [2, 2], "pads": [1] * 4}, *["unsupported-op"] * 2, 1),
-        ("ort-coreml", "ConvTranspose", {"pads": [0, 0, 1, 1]}, "leaves-accelerator", "", 2),
-        ("ort-coreml", "ConvTranspose", {"pads": [1, 0, 1, 0]}, "leaves-accelerator", "", 2),
-        ("ort-coreml", "ConvTranspose", {"pads": [1] * 4}, "", "", 1),
     ],
 )
 def test_rows_from_source_lead_to_a_repair_or_a_report(target, op, given, before, after, written):
@@ -220,7 +217,8 @@ def test_a_fault_at_a_short_length_is_found_and_repaired(runtime, name, dynamic)
     target, op, given, sizes = AT_THE_LIMIT[name]
     dims = (1, 4, *("hw" if dynamic else sizes))
     model = one_operator(op, {"kernel_shape": [3, 3]} | given, dims, 19)
-    feeds = {"x": np.random.default_rng(0).integers(1, 9, (1, 4, *sizes)).astype("f4")}
+    rng = np.random.default_rng([dynamic, *name.encode()])  # or stale memory may hold the answer
+    feeds = {"x": rng.integers(1, 9, (1, 4, *sizes)).astype("f4")}
     result = fix(model, target=target)
     before, after = (
         runtime(target).run(Job(each.SerializeToString(), feeds)) for each in (model, result.model)

@@ -74,10 +74,13 @@ def test_a_node_that_leaves_anyway_is_left_and_not_called_repaired(target, given
     assert not any(finding.repaired for finding in result.report.findings)
 
 
-def test_coremls_default_format_still_leaves_a_repaired_transposed_convolution():
-    result = fix(case("ConvTranspose", "4,4", UP + "pads=[0,0,1,1]").model(), target="ort-coreml")
+@pytest.mark.parametrize("pads", ["0,0,1,1", "1,0,1,0", "1,1,1,1"])
+def test_coremls_default_format_takes_no_transposed_convolution_even_once_repaired(pads):
+    model = case("ConvTranspose", "4,4", UP + f"pads=[{pads}]").model()
+    result, feeds = fix(model, target="ort-coreml"), feeds_for(model)
+    assert np.allclose(Evaluator(result.model)(feeds), Evaluator(model)(feeds))
     told = {f.cause.split(",")[0]: f.repaired for f in result.report.findings if f.code == LEAVES}
-    assert told == {"In NeuralNetwork": False, "In MLProgram": True}
+    assert told == {"In NeuralNetwork": False} | ({"In MLProgram": True} if "0" in pads else {})
 
 
 def test_the_cpus_rows_apply_to_a_node_that_falls_to_it():

@@ -1,0 +1,71 @@
+"""The traits of the arithmetic by which amounts and indices are worked out at run time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+from onnxpad._analysis import folding
+from onnxpad._analysis.values import Facts
+from onnxpad._meaning.op import Trait
+
+_FARTHEST = 64
+
+
+def of_operand(node: ir.Node, facts: Facts) -> Iterator[Trait]:
+    """For the amounts of a Pad, or the indices of a Gather."""
+    for maker in _makers(node.inputs[1:2], facts):
+        if maker.op_type == "Range":
+            yield Trait.FROM_A_RANGE
+        if maker.op_type == "Abs":
+            yield Trait.TAKES_ABS
+        if _is_remainder(maker, facts) and not facts.is_constant(_divisor(maker)):
+            yield Trait.DIVIDES_BY_A_SIZE
+
+
+def of_place(nodes: Iterable[ir.Node], facts: Facts) -> Iterator[Trait]:
+    """For what a site reads of the model's own arithmetic, which every form of it reads too."""
+    operands = (value for node in nodes for value in node.inputs[1:])
+    for maker in _makers((v for v in operands if facts[v].dtype in folding.INDEX_BITS), facts):
+        if _is_remainder(maker, facts) and facts.is_constant(_divisor(maker)):
+            if _subtracts(maker.inputs[0], facts):
+                yield Trait.NEGATIVE_REMAINDER
+
+
+def _makers(values: Iterable[ir.Value | None], facts: Facts) -> Iterator[ir.Node]:
+    pending, seen = list(values), set()
+    for value in itertools.islice(pending, 4 * _FARTHEST):
+        if value and not facts.is_constant(value) and (maker := value.producer()):
+            if maker not in seen and maker.op_type in (*folding.FOLDABLE, "Range"):
+                seen.add(maker)
+                pending += maker.inputs
+                yield maker
+
+
+def _is_remainder(node: ir.Node, facts: Facts) -> bool:
+    return node.op_type == "Mod" and not facts.attributes(node).get("fmod")
+
+
+def _divisor(node: ir.Node) -> ir.Value:
+    assert node.inputs[-1] is not None
+    return node.inputs[-1]
+
+
+def _subtracts(total: ir.Value | None, facts: Facts) -> bool:
+    """Whether a term of the sum that is not constant comes with a minus sign."""
+    pending = [total]
+    for value in itertools.islice(pending, _FARTHEST):
+        if not value or not (node := value.producer()):
+            continue
+        constants = (facts[operand].constant for operand in node.inputs)
+        is_negated = node.op_type == "Mul" and any(
+            n is not None and (n < 0).any() for n in constants
+        )
+        minus = {"Neg": node.inputs, "Sub": node.inputs[1:]}.get(node.op_type, ())
+        minus = node.inputs if is_negated else minus
+        if any(term and not facts.is_constant(term) for term in minus):
+            return True
+        pending += {"Add": node.inputs, "Sub": node.inputs[:1]}.get(node.op_type, ())
+    return False
