@@ -116,15 +116,15 @@ _LIMITS = (
     ),
     _only_5_0(
         "wrong-gather",
-        c.op_is("Gather") & c.has(Trait.FROM_A_RANGE),
+        c.op_is("Gather") & c.has(Trait.FROM_A_RANGE) & c.has(Trait.FROM_DATA),
         Effect.REFUSED,
         "cannot clamp a Range of indices that is longer than in the Net's first run",
         replace(
             case(
                 "(float[n] x) => (float[?] y)"
                 "<int64 zero = {0}, int64 one = {1}, int64[1] last = {1}>"
-                "{ s = Shape (x) n = Gather (s, zero) r = Range (zero, n, one) i = Min (r, last)"
-                "  y = Gather (x, i) }"
+                "{ e = Equal (x, x) c = Cast <to = 7> (e) n = ReduceSum <keepdims = 0> (c)"
+                "  r = Range (zero, n, one) i = Min (r, last) y = Gather (x, i) }"
             ),
             first_length=2,
         ),
