@@ -12,22 +12,28 @@ if TYPE_CHECKING:
     from onnxpad._api.edit import edit
     from onnxpad._api.export import export
     from onnxpad._api.fix import check, fix
+    from onnxpad._api.halo import Halo, halo
     from onnxpad._api.result import Result
     from onnxpad._api.session import session
+    from onnxpad._api.tiles import Tiled, tiled
     from onnxpad._runtime.library import library_path
 
 __version__ = "0.1.0"
 __all__ = [
     "Finding",
+    "Halo",
     "OnnxPadError",
     "Report",
     "Result",
+    "Tiled",
     "check",
     "edit",
     "export",
     "fix",
+    "halo",
     "library_path",
     "session",
+    "tiled",
 ]
 
 # Imported on first use: onnx takes a second to load, and torch may not be installed.
@@ -36,9 +42,13 @@ _HOMES = {
     "edit": "onnxpad._api.edit",
     "export": "onnxpad._api.export",
     "fix": "onnxpad._api.fix",
+    "Halo": "onnxpad._api.halo",
+    "halo": "onnxpad._api.halo",
     "library_path": "onnxpad._runtime.library",
     "Result": "onnxpad._api.result",
     "session": "onnxpad._api.session",
+    "Tiled": "onnxpad._api.tiles",
+    "tiled": "onnxpad._api.tiles",
 }
 
 if not TYPE_CHECKING:

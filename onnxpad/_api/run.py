@@ -17,7 +17,6 @@ import onnx
 import onnx_ir as ir
 
 from onnxpad import _findings as kinds
-from onnxpad._api.session import one_target
 from onnxpad._compare.inputs import CannotGenerate, Inputs
 from onnxpad._compare.machines import Machines
 from onnxpad._compare.outcome import NotRun
@@ -26,7 +25,7 @@ from onnxpad._edit.editor import edit
 from onnxpad._edit.patch import Name
 from onnxpad._files import npz, protos
 from onnxpad._files.convert import to_ir, to_proto
-from onnxpad._files.load import load
+from onnxpad._files.load import Source, load
 from onnxpad._files.save import check_destination, write_atomically
 from onnxpad._meaning.pad import Array
 from onnxpad._passes.context import Goal
@@ -38,6 +37,7 @@ from onnxpad._report import Finding, OnnxPadError, printable
 from onnxpad._runtime.library import library_for
 from onnxpad._runtime.profile import Step
 from onnxpad._runtime.providers import onnxruntime
+from onnxpad._runtime.sessions import one_target
 from onnxpad._targets import DEFAULT
 
 _TIMED_RUNS = 5
@@ -80,10 +80,7 @@ def run(
 ) -> RunReport:
     chosen, source = one_target(target), load(model)
     name = chosen.name
-    if output is not None:
-        check_destination(output, source.weights.files)
-        if Path(output).resolve() == model.resolve():
-            raise OnnxPadError(f"The output {printable(output)} is the model. Name an .npz file.")
+    check_output(output, model, source)
     library_for(source.skeleton)  # a missing library is not the model's failure
     with Machines([chosen]) as machines:
         if isinstance(runtime := machines.of(chosen), NotRun):
@@ -103,13 +100,12 @@ def run(
             repeats=1 + _TIMED_RUNS * timed,
         )
         feeds, answer = _first_that_runs(runnable, inputs)
-        report = RunReport(name, runtime.machine.version, tuple(known), _describe(feeds))
+        report = RunReport(name, runtime.machine.version, tuple(known), describe(feeds))
         if answer.failure:
             failure = re.sub(rf"{_TAG.pattern}\w*", lambda m: labels[int(m[1])], answer.failure)
             return replace(report, error=printable(failure))
         copies = _copies(onnx.load(placed, load_external_data=False)) if placed else {}
-    names = (value.name for value in source.skeleton.graph.output)
-    arrays = dict(itertools.chain(*map(_as_arrays, names, answer.outputs)))
+    arrays = named_arrays(source, answer.outputs)
     shares = [_share(steps, copies) for steps in answer.runs[1:]]  # the first run warms up
     if output is not None:
         write_atomically(Path(output), npz.encode(arrays))
@@ -119,11 +115,23 @@ def run(
     return replace(
         report,
         findings=(*report.findings, *unblocked),
-        outputs=_describe(arrays),
+        outputs=describe(arrays),
         pads=_pad_runs(labels, answer.runs[-1], copies),
         padding_share=statistics.median(shares) if shares else None,
         output=output,
     )
+
+
+def check_output(output: str | None, model: Path, source: Source) -> None:
+    if output is not None:
+        check_destination(output, source.weights.files)
+        if Path(output).resolve() == model.resolve():
+            raise OnnxPadError(f"The output {printable(output)} is the model. Name an .npz file.")
+
+
+def named_arrays(source: Source, outputs: Sequence[Any]) -> dict[str, Array]:
+    names = (value.name for value in source.skeleton.graph.output)
+    return dict(itertools.chain(*map(_as_arrays, names, outputs)))
 
 
 def _tag_pads(read: Survey) -> list[str]:
@@ -200,5 +208,5 @@ def _as_arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
         yield name, np.array(json.dumps(value))
 
 
-def _describe(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
+def describe(arrays: Mapping[str, Array]) -> tuple[Tensor, ...]:
     return tuple(Tensor(name, x.dtype.name, list(x.shape)) for name, x in arrays.items())

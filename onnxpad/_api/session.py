@@ -6,11 +6,10 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from onnxpad import _targets
 from onnxpad._files.load import ModelLike
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
-from onnxpad._runtime.sessions import open_model
+from onnxpad._runtime.sessions import one_target, open_model
 
 # The caller's options cannot be copied, and are changed for a moment. Threads may share them.
 _OPTIONS_IN_USE = threading.Lock()
@@ -47,11 +46,3 @@ def session(
         raise OnnxPadError(f"options must be a SessionOptions, not {type(options).__name__}.")
     with _OPTIONS_IN_USE:
         return open_model(model, name, options, provider_options)[0]
-
-
-def one_target(given: str) -> _targets.Target:
-    first, *others = _targets.parse(given)
-    if others:
-        raise OnnxPadError("A session runs on one target. Name only one.")
-    providers.require_provider(first.name)
-    return first

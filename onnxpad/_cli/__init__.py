@@ -15,10 +15,10 @@ from typing import Any
 import click
 
 from onnxpad import __version__
-from onnxpad._cli import reports, runs
+from onnxpad._cli import reports, runs, tiles
 from onnxpad._cli.shell import Program, exits, print_json
 from onnxpad._progress import shown
-from onnxpad._report import Report, VerificationError
+from onnxpad._report import OnnxPadError, Report, VerificationError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -224,6 +224,10 @@ def check(*, model: Path, as_json: bool, verbose: bool, **options: Any) -> bool:
 @_shape
 @click.option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
 @click.option("--profile", is_flag=True, help="Also show padding's share of the time.")
+@click.option("--tile", type=int, metavar="N", help="Run in tiles of at most N, halo included.")
+@click.option(
+    "--halo", type=int, metavar="N", help="Overlap tiles by N, and not by the exact halo."
+)
 @_json
 @exits
 def run(
@@ -234,6 +238,8 @@ def run(
     shapes: tuple[str, ...],
     output: str | None,
     profile: bool,
+    tile: int | None,
+    halo: int | None,
     as_json: bool,
 ) -> bool:
     """Run a model on onnxruntime, and show where each pad ran.
@@ -244,19 +250,50 @@ def run(
     Examples:
       onnxpad run model.onnx -t ort-webgpu
       onnxpad run model.onnx --input image=image.npy -o outputs.npz --profile
+      onnxpad run upscaler.onnx --input image=large.npy -o outputs.npz --tile 256
     """
-    with shown("Running the model", after=0):
+    is_tiled = tile is not None or halo is not None
+    if is_tiled and profile:
+        raise OnnxPadError("--profile is for one run, so it does not go with --tile or --halo.")
+    with shown("Running the model", after=0) as progress:
         from onnxpad._api.run import run as run_model
+        from onnxpad._api.run_tiles import run_tiles
         from onnxpad._cli.arguments import read_inputs
         from onnxpad._targets import DEFAULT
 
-        inputs = read_inputs(arrays, shapes)
-        report = run_model(model, ",".join(targets) or DEFAULT, inputs, output, timed=profile)
+        job = model, ",".join(targets) or DEFAULT, read_inputs(arrays, shapes), output
+        tiled = run_tiles(*job, tile=tile, halo=halo, progress=progress) if is_tiled else None
+        report = tiled or run_model(*job, timed=profile)
+    error = getattr(report, "error", None)
     if as_json:
-        print_json(ok=report.error is None, **dataclasses.asdict(report))
+        print_json(ok=error is None, **dataclasses.asdict(report))
+    elif tiled:
+        tiles.run_report(tiled)
     else:
-        runs.run_report(report, model)
-    return report.error is None
+        runs.run_report(report, model)  # type: ignore[arg-type]
+    return error is None
+
+
+@main.command("halo")
+@_model
+@_json
+@exits
+def show_halo(*, model: Path, as_json: bool) -> bool:
+    """Show how far each output reads, and so how to cut the input with no seam.
+
+    \b
+    Example:
+      onnxpad halo upscaler.onnx
+    """
+    with shown("Reading the model", after=0):
+        from onnxpad._api.halo import recipes
+
+        found = recipes(model)
+    if as_json:
+        print_json(ok=True, axes=found)
+    else:
+        tiles.halos(found)
+    return True
 
 
 @main.command("targets")

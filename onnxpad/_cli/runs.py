@@ -11,17 +11,21 @@ from onnxpad._cli.reports import findings
 from onnxpad._cli.text import EVIDENCE, count, grid, say
 
 if TYPE_CHECKING:
-    from onnxpad._api.run import RunReport
+    from onnxpad._api.run import RunReport, Tensor
     from onnxpad._verify.probes import Probe
+
+
+def tensors(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    for kind, each in (("Input", inputs), ("Output", outputs)):
+        for tensor in each:
+            say(f"{kind:<7}{tensor.name}: {tensor.dtype} {tensor.shape}")
 
 
 def run_report(report: RunReport, model: Path) -> None:
     if report.error is None:
         verdict = f"Ran on {report.target} {report.version}."
         say((verdict, "bold green"), f" {count(len(report.pads), 'pad')}.")
-    for kind, tensors in (("Input", report.inputs), ("Output", report.outputs)):
-        for tensor in tensors:
-            say(f"{kind:<7}{tensor.name}: {tensor.dtype} {tensor.shape}")
+    tensors(report.inputs, report.outputs)
     if report.error is not None:
         say((f"The model fails on {report.target} {report.version}: ", "bold red"), report.error)
         findings(report.findings, model)

@@ -54,6 +54,21 @@ class AxisOrigin:
     direction: int = 1
 
 
+class Place(NamedTuple):
+    """Where an input's axis lies in a tensor: at `position`, counted from the last axis as -1.
+
+    If a Reshape has joined it with others there, `inner` is the size of those that follow it.
+    """
+
+    position: int
+    step: Fraction
+    inner: int | None = None
+
+    @property
+    def is_alone(self) -> bool:
+        return self.inner is None
+
+
 class _Part(NamedTuple):
     origin: AxisOrigin | None
     size: int | None
@@ -109,6 +124,19 @@ class Axes:
     def of(self, value: ir.Value | None, axis: int) -> AxisOrigin | None:
         origins = self._origins.get(value, []) if value else []
         return origins[axis] if -len(origins) <= axis < len(origins) else None
+
+    def place(self, value: ir.Value | None, steps: Mapping[InputAxis, Fraction]) -> Place | None:
+        """The one place of any of these axes, if it has just one. `steps` scale each of them."""
+        places, layout = [], self._layout(value)
+        for position, parts in enumerate(layout, -len(layout)):
+            if (origin := _origin(parts)) and origin.axis in steps:
+                places.append(Place(position, origin.step * steps[origin.axis]))
+                continue
+            for index, (origin, _) in enumerate(parts):
+                if origin and origin.axis in steps:
+                    inner = math.prod(part.size or 0 for part in parts[index + 1 :])
+                    places.append(Place(position, origin.step * steps[origin.axis], inner))
+        return places[0] if len(places) == 1 else None
 
     def stride(self, axis: InputAxis) -> int:
         """The least shift along it that is a whole number of elements everywhere."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnxpad import _targets
-from onnxpad._files.load import ModelLike, load
+from onnxpad._files.load import ModelLike, Source, load
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._runtime import providers
 from onnxpad._runtime.blocked import is_older, open_blocked, release_of
@@ -21,7 +21,12 @@ def open_model(
     model: ModelLike, name: str, options: Any, provider_options: Mapping[str, object] | None = None
 ) -> tuple[Any, tuple[str, ...]]:
     """The session, and why any pad is not in the blocked layout."""
-    source = load(model)
+    return open_source(load(model), name, options, provider_options)
+
+
+def open_source(
+    source: Source, name: str, options: Any, provider_options: Mapping[str, object] | None = None
+) -> tuple[Any, tuple[str, ...]]:
     installed, maker = providers.onnxruntime(name).__version__, release_of(source.skeleton)
     if is_older(installed, maker):
         raise OnnxPadError(
@@ -38,7 +43,7 @@ def open_model(
         content = os.fspath(source.path) if source.path else source.weights.embed(source.skeleton)
         made = providers.open_session(content, name, options, provider_options)
     if name == "ort-webgpu" and providers.uses_software_adapter():
-        warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=3)
+        warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=4)
     return made, tuple(reasons)
 
 
@@ -46,7 +51,7 @@ def _warn_without_cuda_kernel() -> None:
     try:
         require_cuda_kernel()
     except OnnxPadError as error:  # a stored model still runs, and rightly
-        warnings.warn(str(error), stacklevel=4)
+        warnings.warn(str(error), stacklevel=5)
 
 
 def _register(library: str, options: Any) -> None:
@@ -56,3 +61,11 @@ def _register(library: str, options: Any) -> None:
     except RuntimeError:
         options.register_custom_ops_library(library)
         options.add_session_config_entry(_REGISTERED, library)
+
+
+def one_target(given: str) -> _targets.Target:
+    first, *others = _targets.parse(given)
+    if others:
+        raise OnnxPadError("A session runs on one target. Name only one.")
+    providers.require_provider(first.name)
+    return first

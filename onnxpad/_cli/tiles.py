@@ -1,0 +1,79 @@
+"""A halo, and a run in tiles, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+from onnxpad._cli.runs import tensors
+from onnxpad._cli.text import say
+
+if TYPE_CHECKING:
+    from onnxpad._api.run_tiles import TiledReport
+
+
+def halos(axes: Sequence[Mapping[str, Any]]) -> None:
+    for axis in axes:
+        heading = f"Axis {axis['axis']} of {axis['inputs'][0]['name']}: "
+        if axis["size"] is None:
+            say((heading, "bold"), ("unbounded", "yellow"), f", from node {axis['unbounded_by']}.")
+            say(f"  {axis['reason']} No overlap makes tiles exact.")
+            say("  To see how near one comes, use `onnxpad run --tile N --halo N`.")
+            continue
+        figures = "halo {size} (reads {before} back and {after} ahead), stride {stride}."
+        say((heading, "bold"), figures.format_map(axis))
+        for line in _recipe(axis):
+            say(f"  {line}")
+
+
+def _recipe(axis: Mapping[str, Any]) -> Iterator[str]:
+    stride, fixed = axis["stride"], axis["fixed"]
+    before, after = (axis[side] + -axis[side] % stride for side in ("before", "after"))
+    after += (fixed or 0) % stride
+    if fixed and fixed < before + after + stride:
+        yield f"Its fixed size, {fixed}, is too small for that. Export it larger, or dynamic."
+        return
+    if stride > 1:
+        whole = f"{fixed} plus a multiple" if fixed else "a multiple"
+        yield f"Let the input's length be {whole} of {stride}, and a and b multiples of it."
+    yield f"For the part from a to b, cut from s = a - {before} to b + {after}."
+    if fixed:
+        yield f"A cut is {fixed} long. Move one that would pass an end inwards, and never pad it."
+    else:
+        longer = f" Make it at least {axis['shortest']} long." * (axis["shortest"] > stride)
+        yield f"Stop a cut at the input's ends, and never pad it.{longer}"
+    for other in axis["inputs"][1:]:
+        yield f"Cut axis {other['axis']} of {other['name']} there too{_times(other['scale'])}."
+    for y in axis["outputs"]:
+        span = f"from a - s to b - s{_times(y['scale'])}"
+        yield f"Keep axis {y['axis']} of {y['name']} {span}, or to its end in the last part."
+
+
+def _times(scale: str) -> str:
+    return "" if Fraction(scale) == 1 else f", times {scale}"
+
+
+def run_report(report: TiledReport) -> None:
+    exact = ", ".join(
+        f"{'unbounded' if size is None else size} on axis {axis}"
+        for axis, size in report.halo.items()
+    )
+    halo = f"The halo is {exact}."
+    if report.given_halo is not None:
+        halo = f"The halo given is {report.given_halo}. The exact one is {exact}."
+    say((f"Ran in tiles on {report.target}.", "bold green"), f" {halo}")
+    tensors(report.inputs, report.outputs)
+    for seam in report.seams or ():
+        sizes = f"by up to {seam.largest_error:.2g}, where values reach {seam.largest_value:.2g}."
+        if seam.share:
+            say(
+                ("Seams: ", "bold yellow"),
+                f"{seam.share:.2%} of {seam.output} differs from the whole run, {sizes}",
+            )
+        else:
+            say(f"No seam: {seam.output} differs from the whole run only by rounding, {sizes}")
+    if report.seams is None and report.given_halo is not None:
+        say(("Not compared with a whole run: ", "bold yellow"), f"{report.not_compared}.")
+    if report.output is not None:
+        say(f"Wrote {report.output}.")
