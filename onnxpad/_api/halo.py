@@ -8,14 +8,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from onnx_ir.passes.common import InlinePass
-
 from onnxpad._files.convert import quiet, to_ir
 from onnxpad._files.load import ModelLike, Source, load
 from onnxpad._meaning.tiles import Along, Cut
 from onnxpad._read import tied_axes
+from onnxpad._read.flatten import flat_survey
 from onnxpad._read.halo import Felt, Obstacle, find
-from onnxpad._read.survey import survey
 from onnxpad._report import OnnxPadError, printable
 
 
@@ -72,10 +70,7 @@ def recipes(model: ModelLike) -> list[dict[str, Any]]:
 
 @quiet()
 def axes_of(source: Source) -> dict[int, Axis]:
-    model = to_ir(source.skeleton)
-    if model.functions:  # each call has a place and a stretch of its own
-        InlinePass()(model)
-    found = tied_axes.of_model(survey(model, source.weights))
+    found = tied_axes.of_model(flat_survey(to_ir(source.skeleton), source.weights))
     if not found:
         raise OnnxPadError("No input of the model has a spatial or time axis.")
     return {position: Axis(position, tied) for position, tied in found.items()}
@@ -120,13 +115,15 @@ class Axis:
         if isinstance(felt, Felt):
             least = felt.least
             before, after = (felt.before, felt.after) if given is None else (given, given)
-        length = tied.trial_lengths(remainder)[0]
-        for value, along in zip(values, outputs.values(), strict=True):
-            # An unpadded model gives nothing over the end of a run, whatever halo is asked for.
-            shape = tied.facts_at(length)[value].shape
+        length, shortfalls = tied.trial_lengths(remainder)[0], {}
+        for value in values:
+            along, shape = outputs[name := str(value.name)], tied.facts_at(length)[value].shape
             if along and shape and (size := shape[along.axis]):
-                after = max(after, math.ceil(length + 1 - (size + 1) * along.step))
-        return Cut(before, after, self.stride, max(least, 1), self.fixed, self.inputs, outputs)
+                shortfalls[name] = length - size * along.step
+                # An unpadded model gives nothing over the end of a run, whatever the halo.
+                after = max(after, math.ceil(shortfalls[name] + 1 - along.step))
+        least, known = max(least, 1), shortfalls if isinstance(felt, Felt) else {}
+        return Cut(before, after, self.stride, least, self.fixed, self.inputs, outputs, known)
 
     def dim(self, along: Along) -> str:
         """A name for the axis in each of the `inputs`. Those of one step share it."""

@@ -67,9 +67,10 @@ class Tiled:
         self.axes, self._progress = axes_of(source), progress
         self.signature = _with_open_axes(source.skeleton, self.axes.values())
         self._refusals: dict[int, OnnxPadError] = {}
+        sizes = [axis.fixed or 0 for axis in self.axes.values()]
+        if self._tile and all(sizes) and self._tile < max(sizes):
+            raise OnnxPadError(f"The model's size is fixed, so its tile is {max(sizes)}.")
         for position, axis in self.axes.items():
-            if axis.fixed and self._tile and self._tile < axis.fixed:
-                raise OnnxPadError(f"The model's size is fixed, so its tile is {axis.fixed}.")
             try:
                 self._cut(axis, axis.remainder)
             except OnnxPadError as refusal:
@@ -117,10 +118,11 @@ class Tiled:
     ) -> Iterator[list[Array]]:
         history, first = History(cut.inputs), 0
 
-        def piece(run: Run) -> list[Array]:
-            arrays = history.feeds
-            others = self._plan(arrays, (a for a in self.axes.values() if a is not axis))
-            return self._in_tiles(arrays, [(cut, [run.counted_from(history.start)]), *others])
+        def piece(cut: Cut, run: Run) -> list[Array]:
+            others = self._plan(history.feeds, (a for a in self.axes.values() if a is not axis))
+            return self._in_tiles(
+                history.feeds, [(cut, [run.counted_from(history.start)]), *others]
+            )
 
         for chunk in chunks:
             named = chunk if isinstance(chunk, Mapping) else {axis.name: chunk}
@@ -131,17 +133,19 @@ class Tiled:
                 stop = min(stop, start + tile) if tile else stop
                 if stop < (cut.fixed or cut.least) or (last := cut.last_for(stop)) <= first:
                     break
-                yield piece(Run(cut.start_for(first, stop), stop, first, last))
+                yield piece(cut, Run(cut.start_for(first, stop), stop, first, last))
                 first = last
                 history.forget_before(cut.start_for(first, stop))
-        if history.stop:
-            length = history.stop
+        if length := history.stop:
             axis.require_size(length)
-            if first and self._halo is None:
+            if not first:  # it is too short to have been cut
+                yield self.run(history.feeds)
+                return
+            if self._halo is None:
                 axis.require_usual_reach(length)
-            final = self._cut(axis, length % axis.stride)[0] if first else cut
-            start = max(final.start_for(first, length), history.start)
-            outputs = piece(Run(start, length, first, None))
+            cut = axis.cut(length % axis.stride, self._halo)
+            start = max(cut.start_for(first, length), history.start)
+            outputs = piece(cut, Run(start, length, first, None))
             if any(map(np.size, outputs)):
                 yield outputs
 

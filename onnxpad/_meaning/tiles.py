@@ -57,6 +57,7 @@ class Cut:
         least: The shortest run that is right, since reflection reads inwards from a true edge.
         fixed: The only length that the model takes, if it is not dynamic.
         outputs: None for an output that does not depend on the axis.
+        shortfalls: By how much less than its run each output covers, where that is known.
     """
 
     before: int
@@ -66,6 +67,7 @@ class Cut:
     fixed: int | None
     inputs: Mapping[str, Along]
     outputs: Mapping[str, Along | None]
+    shortfalls: Mapping[str, Fraction]
 
     def in_strides(self, length: int) -> int:
         return length + -length % self.stride

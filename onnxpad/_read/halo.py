@@ -94,7 +94,7 @@ class _Trace:
                 return Obstacle(0, name, "gives an output that depends on the whole length")
             if y not in self._sound:
                 continue
-            if place is None or not place.is_alone:
+            if place is None or not place.is_alone or self._is_shared(y, place):
                 return Obstacle(0, name, "gives an output in which the axis is joined with others")
             (start, stop), (top, bottom) = self._sound[y], place.step.as_integer_ratio()
             # The last output that is not sound at the start, and the first at the end, read a cut.
@@ -134,8 +134,15 @@ class _Trace:
         numbers = (n.top if isinstance(n, floats.Ratio) else n for n in content.flat)
         return all(leaf.name and leaf not in self._tied.lengths for leaf in symbols.leaves(numbers))
 
+    def _is_shared(self, value: ir.Value, place: Place) -> bool:
+        """The trial lengths have a batch of one, and so do not show it joined to the axis."""
+        size = (self._dynamic[value].dims or ())[place.position :][:1] * place.is_alone
+        return any(leaf.name and leaf not in self._tied.lengths for leaf in symbols.leaves(size))
+
     def _of_output(self, node: ir.Node, site: PadSite | None, y: ir.Value) -> _Sound:
         op, new = as_standard(node)[0], self._tied.place(y)
+        if any(subgraphs(node)):
+            raise Unbounded("holds a graph, which is not followed")
         operands = self._operands(node, site)
         stretches = []
         for x in (x for x in operands if x in self._sound):
@@ -147,6 +154,8 @@ class _Trace:
             )
             if any(other != first for other in others):
                 raise Unbounded("reads at positions that move with the whole length")
+            if op not in REARRANGING and first != Reach() and self._is_shared(x, old):
+                raise Unbounded("works along an axis whose length another dynamic one decides too")
             self._reaches.append(first)
             self._allow_for_edges(x, old, first.inwards)
             stretches.append((old, first, _read_by(first, self._sound[x])))
@@ -201,7 +210,7 @@ class _Trace:
             return bool((stored == stored.take([0], position)).all())
         if (node := value.producer()) is None or node.domain:
             return False
-        if node.op_type in ("Expand", "CastLike"):
+        if node.op_type in ("Expand", "Tile", "CastLike"):
             return self._is_even(node.inputs[0], position, depth + 1)
         return node.op_type == "ConstantOfShape" or (
             node.op_type in POINTWISE

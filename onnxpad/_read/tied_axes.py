@@ -104,8 +104,8 @@ class TiedAxes:
                 origins = filter(None, (axes.of(x, position) for x in wide))
                 for a, b in itertools.permutations(dict.fromkeys(origins), 2):
                     yield a.axis, b.axis, a.step / b.step
-        for one, other in itertools.permutations(axes.every, 2):
-            if axis_name(*one) == axis_name(*other):
+        for one, other in itertools.permutations(axes.spatial, 2):
+            if axis_name(*one) == axis_name(*other) and other.position:
                 yield one, other, Fraction(1)
 
     def _periodic(self, values: list[ir.Value]) -> Iterator[tuple[QuasiAffine, Fraction]]:

@@ -34,11 +34,24 @@ def in_tiles(
         outputs = model({name: np.asarray(x, order="C") for name, x in part.items()})
         for index, (name, y) in enumerate(zip(names, outputs, strict=True)):
             where = [(at, every, run) for (cut, every), run in present if (at := cut.outputs[name])]
+            for (cut, _), run in present:
+                _require_length(name, y, cut, run)
             if number == 1:
                 results.append(_allocate(y, where) if where else y)
             if where:
                 _paste(name, y, results[index], where)
     return results
+
+
+def _require_length(name: str, y: Array, cut: Cut, run: Run) -> None:
+    """A runtime that places its windows otherwise than ONNX defines has another halo too."""
+    if (along := cut.outputs[name]) and name in cut.shortfalls:
+        wanted = (run.stop - run.start - cut.shortfalls[name]) / along.step
+        if y.shape[along.axis : along.axis + 1] != (wanted,):
+            raise OnnxPadError(
+                f"The runtime gives the output '{printable(name)}' the shape {list(y.shape)}, "
+                f"where ONNX defines {wanted} on axis {along.axis}. Run `onnxpad fix` first."
+            )
 
 
 def _allocate(y: Array, where: _Where) -> Array:

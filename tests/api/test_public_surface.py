@@ -14,6 +14,7 @@ from graphs import REFLECT, ROOT, WRAP, parse
 import onnxpad
 from onnxpad._cli import main
 from onnxpad._targets import RUNTIMES
+from onnxpad._targets.windows import case
 
 
 def signatures(module):
@@ -44,7 +45,9 @@ def test_the_python_api():
         "blocked=False, strict=False, thaw=True, **torch_options)",
         "session(model, *, target='ort-cpu', options=None, provider_options=None)",
         "library_path()",
-        *("Finding", "OnnxPadError", "Report", "Result"),
+        "halo(model)",
+        "tiled(model, *, tile=None, halo=None, target='ort-cpu', runner=None)",
+        *("Finding", "Halo", "OnnxPadError", "Report", "Result", "Tiled"),
     }
     result = onnxpad.fix(parse(WRAP), verify=False)
     assert {name for name in dir(result) if name[0] != "_"} == {"model", "report"}
@@ -74,7 +77,8 @@ def test_the_commands_and_targets():
         "edit": f"--mode --axes --multiple {of_fix}",
         "check": "model -t --target --json --dim --runner -v --verbose --no-verify --input --shape "
         "--strict",
-        "run": "model -t --target --input --shape -o --output --profile --json",
+        "run": "model -t --target --input --shape -o --output --profile --tile --halo --json",
+        "halo": "model --json",
         "targets": "--probe --json",
     }
     assert " ".join(RUNTIMES) == (
@@ -136,6 +140,16 @@ REPORT = (
             "pads[node providers copies] padding_share output error",
         ),
         (
+            "halo conv.onnx",
+            "format ok axes[axis before after size stride unbounded_by reason fixed shortest "
+            "inputs[name axis scale] outputs[name axis scale]]",
+        ),
+        (
+            "run conv.onnx --tile 32 --halo 2",
+            "format ok target inputs[name dtype shape] outputs[name dtype shape] halo given_halo "
+            "seams[output largest_error largest_value share] not_compared output",
+        ),
+        (
             "targets --probe",
             "format ok targets[name title evidence oldest newest limits[code effect releases cause "
             "evidence source]] probes[target version reason limits[code cause expected observed "
@@ -147,6 +161,7 @@ def test_the_json_fields(runtime, line, expected):
     runtime("ort-cpu")
     onnx.save(parse(REFLECT), "reflect.onnx")
     onnx.save(parse(WRAP.replace("0,7,0,1", "0,1,0,7")), "wrap.onnx")
+    onnx.save(case("Conv", "h,w", "kernel_shape=[3,3]").model(), "conv.onnx")
     fields = json.loads(CliRunner().invoke(main, [*line.split(), "--json"]).stdout)
     assert (outline(fields), fields["format"]) == (expected, 1)
 

@@ -1,0 +1,226 @@
+"""Tiles and streams give what the whole input does, or are refused."""
+
+import itertools
+import json
+
+import numpy as np
+import onnx
+import pytest
+import runtimes
+from graphs import SWEEP, command, parse
+from local_nets import local_net
+
+import onnxpad
+
+ort = runtimes.module("onnxruntime")
+pytestmark = pytest.mark.usefixtures("_in_a_folder")
+K = "float[1,1,3,3] k = {1,2,3,4,5,6,7,8,9}"
+BLUR = "a = Conv <pads = [1,1,1,1]> (x, k) y = Conv <pads = [1,1,1,1], strides = [2,2]> (a, k)"
+
+
+def net(nodes=BLUR, sizes="h,w"):
+    return parse(f"(float[1,1,{sizes}] x) => (float[1,1,?,?] y) <{K}> {{ {nodes} }}")
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def whole(model, **feeds):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def assert_same(got, wanted):
+    for y, right in zip(got, wanted, strict=True):
+        assert y.shape == right.shape and np.abs(y - right).max() <= 1e-4 * right.std()
+
+
+def joined(pieces, axis=3):
+    return [np.concatenate(each, axis) for each in zip(*pieces, strict=True)]
+
+
+class Runner:
+    def __init__(self):
+        self.paths, self.shapes = set(), []
+
+    def __call__(self, path, feeds):
+        self.paths.add(path), self.shapes.append(feeds["x"].shape)
+        return whole(onnx.load(path), **feeds)
+
+
+def test_random_nets_in_the_smallest_tiles_and_as_a_stream():
+    streamed, count = 0, 60 * SWEEP
+    for seed in range(count):
+        rng, model = np.random.default_rng(seed), local_net(seed)
+        halo = onnxpad.halo(model)[3]
+        tile = 2 * halo.size + 4 * halo.stride + 8
+        x = noise(1, 4, 1, 3 * tile + int(rng.integers(halo.stride)))
+        tiled, wanted = onnxpad.tiled(model, tile=tile), whole(model, x=x)
+        assert_same(tiled.run({"x": x}), wanted)
+        chunks = np.split(x, np.sort(rng.integers(0, x.shape[3], 30)), 3)
+        try:
+            assert_same(joined(tiled.stream(chunks, 3)), wanted)
+            streamed += 1
+        except onnxpad.OnnxPadError as error:
+            assert x.shape[3] % halo.stride and "pads its beginning" in str(error)
+    assert streamed > 0.7 * count
+
+
+@pytest.mark.parametrize("sizes", [(41, 70), (5, 33), (3, 3)])
+def test_an_image_of_any_size_through_a_runner(sizes):
+    x, runner = noise(1, 1, *sizes), Runner()
+    assert_same(onnxpad.tiled(net(), tile=12, runner=runner).run({"x": x}), whole(net(), x=x))
+    assert max(map(max, runner.shapes)) <= 12 and len(runner.paths) == 1
+
+
+def test_a_fixed_size_takes_larger_inputs_or_names_the_nearest():
+    tiled, x = onnxpad.tiled(net(sizes="12,13")), noise(1, 1, 30, 41)
+    assert_same(tiled.run({"x": x}), whole(net(), x=x))
+    assert_same(joined(tiled.stream(np.array_split(x, 9, 3), -1)), whole(net(), x=x))
+    with pytest.raises(onnxpad.OnnxPadError, match="lengths that work are 30 and 32"):
+        tiled.run({"x": noise(1, 1, 31, 13)})
+    with pytest.raises(onnxpad.OnnxPadError, match="length that works is 12"):
+        tiled.run({"x": noise(1, 1, 8, 13)})
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_inputs_at_two_scales_are_cut_together(is_fixed):
+    def model(fine, coarse):
+        return parse(f"""(float[1,1,{fine}] x, float[1,1,{coarse}] guide, float[1] gain)
+            => (float[1,1,?,?] y, float[1,1,?,?] a, float[1] g) <{K}> {{
+            a = Conv <pads = [1,1,1,1], strides = [2,2]> (x, k) b = Mul (a, guide)
+            c = Conv <pads = [1,1,1,1]> (b, k) y = Mul (c, gain) g = Neg (gain) }}""")
+
+    dynamic = model("h,w", "m,n")
+    feeds = {"x": noise(1, 1, 40, 58), "guide": noise(1, 1, 20, 29), "gain": noise(1)}
+    tiled = onnxpad.tiled(model("16,16", "8,8") if is_fixed else dynamic, tile=16)
+    *got, gain = tiled.run(feeds)
+    assert_same(got, wanted := whole(dynamic, **feeds)[:2])
+    parts = zip(np.split(feeds["x"], 29, 3), np.split(feeds["guide"], 29, 3), strict=True)
+    pieces = tiled.stream(({"x": a, "guide": b} for a, b in parts), 3, {"gain": -gain})
+    assert_same(joined(piece[:2] for piece in pieces), wanted)
+    with pytest.raises(onnxpad.OnnxPadError, match="do not cover the same length"):
+        tiled.run(feeds | {"guide": noise(1, 1, 20, 30)})
+
+
+def test_a_causal_stream_answers_each_chunk_at_once_and_keeps_little():
+    model, runner = net("y = Conv <pads = [1,4,1,0], dilations = [1,2]> (x, k)"), Runner()
+    x, buffer, given = noise(1, 1, 3, 200), np.empty((1, 1, 3, 2), "f4"), []
+
+    def chunks():
+        for chunk in np.split(x, 100, 3):
+            buffer[...] = chunk  # as a sound card refills one
+            yield given.append(1) or buffer
+
+    pieces = []
+    for piece in onnxpad.tiled(model, runner=runner).stream(chunks(), 3):
+        pieces.append(piece)
+        assert len(pieces) == len(given) and piece[0].shape[3] == 2
+    assert_same(joined(pieces), whole(model, x=x))
+    assert max(shape[3] for shape in runner.shapes) == 6
+
+
+def test_a_stream_that_ends_where_same_pads_otherwise_raises():
+    model = net('y = Conv <auto_pad = "SAME_UPPER", strides = [2,2]> (x, k)')
+    tiled, x = onnxpad.tiled(model, tile=12), noise(1, 1, 4, 41)
+    assert_same(tiled.run({"x": x}), whole(model, x=x))
+    with pytest.raises(onnxpad.OnnxPadError, match="are 40 and 42"):
+        list(tiled.stream(np.array_split(x, 5, 3), 3))
+
+
+GATED = "a = Conv <pads = [1,1,1,1]> (x, k) [gate] m = GlobalAveragePool (a) y = Mul (a, m)"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        (net(GATED), {}, "the node 'gate' works along the whole axis"),
+        (net(), {"tile": 5}, "must be at least 6"),
+        (net(sizes="12,12"), {"tile": 8}, "its tile is 12"),
+        (net(sizes="4,4"), {}, "too small"),
+        (net(), {"tile": 0}, "whole number"),
+        (net(), {"halo": 1.5}, "whole number"),
+        (net(), {"target": "tract"}, "tract"),
+    ],
+)
+def test_it_is_refused_when_opened(model, options, words):
+    with pytest.raises(onnxpad.OnnxPadError, match=words):
+        onnxpad.tiled(model, **options)
+
+
+def test_an_unbounded_axis_may_stay_whole():
+    nodes = "a = Conv <pads = [1,1,1,1]> (x, k) [over] y = Softmax <axis = 2> (a)"
+    tiled, x = onnxpad.tiled(model := net(nodes, "12,w"), tile=10), noise(1, 1, 12, 50)
+    assert_same(tiled.run({"x": x}), whole(model, x=x))
+    with pytest.raises(onnxpad.OnnxPadError, match="the node 'over'"):
+        tiled.run({"x": noise(1, 1, 16, 50)})
+
+
+@pytest.mark.parametrize(
+    ("feeds", "words"),
+    [({}, "'x' is not given"), ({"z": 1}, "no input 'z'"), ({"x": noise(4, 4)}, "takes shape")],
+)
+def test_bad_feeds_are_named(feeds, words):
+    with pytest.raises(onnxpad.OnnxPadError, match=words):
+        onnxpad.tiled(net()).run(feeds)
+
+
+@pytest.mark.parametrize("nodes", [BLUR, GATED, "a = Conv (x, k) y = Conv (a, k)"])
+def test_a_halo_that_is_too_small_is_taken(nodes):
+    x = noise(1, 1, 40, 40)
+    [got], [wanted] = (
+        onnxpad.tiled(net(nodes), tile=16, halo=0).run({"x": x}),
+        whole(net(nodes), x=x),
+    )
+    assert got.shape == wanted.shape and np.allclose(got, wanted, atol=1e-3) == (
+        "pads" not in nodes
+    )
+
+
+def test_run_says_how_far_a_given_halo_is_from_the_whole_run():
+    onnx.save(net(), "m.onnx")
+    np.save("x.npy", x := noise(1, 1, 40, 40))
+    line = ["run", "m.onnx", "--input", "x=x.npy", "--tile", "16"]
+    assert "The halo is 2 on axis 2" in command(*line, "-o", "y.npz").stdout
+    assert_same(np.load("y.npz").values(), wanted := whole(net(), x=x))
+    assert "No seam" in command(*line, "--halo", "2").stdout
+    [seam] = json.loads(command(*line, "--halo", "0", "--json", "-o", "y.npz").stdout)["seams"]
+    error = np.abs(np.load("y.npz")["y"] - wanted[0])
+    assert np.isclose(seam["largest_error"], error.max(), 1e-3)
+    assert np.isclose(seam["share"], (error > 0.1).mean(), 0.1) and seam["share"] > 0.1
+    onnx.save(net(sizes="12,12"), "m.onnx")
+    assert (
+        "Not compared" in command("run", "m.onnx", "--shape", "x=1x1x20x20", "--halo", "0").stdout
+    )
+
+
+def test_the_printed_recipe_leaves_no_seam():
+    onnx.save(net(), "m.onnx")
+    assert "cut from s = a - 2 to b + 2" in command("halo", "m.onnx").stdout
+    axis = json.loads(command("halo", "m.onnx", "--json").stdout)["axes"][1]
+    assert axis["outputs"] == [{"name": "y", "axis": 3, "scale": "1/2"}]
+    x, parts = noise(1, 1, 4, 30), []
+    for a, b in itertools.pairwise(range(0, 31, 5 * axis["stride"])):
+        s = max(a - axis["size"], 0)
+        [y] = whole(net(), x=x[..., s : b + axis["size"]])
+        parts.append([y[..., (a - s) // 2 : (b - s) // 2]])
+    assert_same(joined(parts), whole(net(), x=x))
+    onnx.save(net(GATED), "m.onnx")
+    assert "unbounded, from node gate" in command("halo", "m.onnx").stdout
+
+
+def test_a_runtime_that_places_its_windows_otherwise_is_refused_until_the_model_is_fixed():
+    model = net('y = MaxPool <kernel_shape=[3,3], dilations=[2,2], auto_pad="SAME_UPPER"> (x)')
+    x = noise(1, 1, 40, 40)
+    with pytest.raises(onnxpad.OnnxPadError, match="Run `onnxpad fix`"):
+        onnxpad.tiled(model, tile=16).run({"x": x})
+    fixed = onnxpad.fix(model, verify=False).model
+    assert_same(onnxpad.tiled(fixed, tile=16).run({"x": x}), whole(fixed, x=x))
+
+
+def test_a_stream_too_short_to_cut_is_run_whole():
+    x = noise(1, 1, 4, 3)
+    assert_same(joined(onnxpad.tiled(net()).stream(np.split(x, 3, 3), 3)), whole(net(), x=x))
+    assert list(onnxpad.tiled(net()).stream([], 3)) == []
