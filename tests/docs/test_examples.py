@@ -5,10 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import runtimes
-from graphs import ROOT, command, feeds_for
+from graphs import ROOT, command, feeds_for, parse
 
 import onnxpad
 from onnxpad._runtime.backends.browser import launch
@@ -27,7 +28,7 @@ def test_no_example_is_left_out():
     names = {path.stem for path in ROOT.glob("examples/*.py")}
     runners = {"run_on_iree", "run_on_tensorrt"}  # see test_runner.py; the second needs a GPU
     assert names - runners == {
-        *"audio browser classifier panorama quantised quickstart swin tile".split()
+        *"audio browser classifier panorama quantised quickstart stream_speech swin tile".split()
     }
 
 
@@ -147,3 +148,20 @@ def test_the_custom_op_loads_from_cpp(library):
     assert [node.domain for node in made.graph.node] == ["onnxpad"]
     printed = subprocess.check_output(["./a.out", library, "m.onnx"], text=True)
     assert printed.split() == list("120120")
+
+
+def test_streamed_speech_loses_its_clicks(runtime):
+    """On a small stand-in for a Piper voice."""
+    runtime("ort-cpu"), runtimes.module("PIL")
+    voice = parse("""(int64[1,n] input, int64[1] input_lengths, float[3] scales)
+        => (float[1,1,?] y) {
+        e = Gather (table, input) z = Transpose <perm = [0,2,1]> (e)
+        ["/dec/pre"] a = Conv <pads = [3,3]> (z, k)
+        ["/dec/up"] y = ConvTranspose <strides = [64], pads = [32,32]> (a, up) }""")
+    for name, shape in {"table": (256, 4), "k": (4, 4, 7), "up": (4, 1, 128)}.items():
+        values = np.random.default_rng(0).normal(0, 0.3, shape).astype("f4")
+        voice.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(voice, "voice.onnx")
+    printed = subprocess.check_output(example("stream_speech", "voice.onnx"), text=True)
+    without, exact = (float(line.split()[-1]) for line in printed.splitlines())
+    assert (without > 0.01, exact, Path("clicks.png").exists()) == (True, 0, True)
