@@ -113,7 +113,7 @@ def test_run_says_why_a_pad_leaves_the_layout():
 
 
 def test_it_records_its_release_and_is_refused_for_an_older_one():
-    model = conv_net(BLOCKED["wrap"])
+    model = conv_net(BLOCKED["reflect"])
     made = fix(model, blocked=True, target=f"ort-cpu@{ort.__version__}").model
     [entry] = (entry for entry in made.metadata_props if entry.key == "onnxpad.onnxruntime")
     assert entry.value == ort.__version__ and onnxpad.check(made, target="ort-cpu", verify=False).ok

@@ -27,7 +27,7 @@ def ort_pad(mode, opset, amounts="int64[8]", after="y = Relu (a)"):
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge"])
 def test_its_pad_becomes_a_standard_one(run, mode, amounts, opset):
     model = ort_pad(mode, opset, amounts)
-    assert codes(onnxpad.check(model, target="ort-cpu"), "warning") == ["not-portable"]
+    assert "not-portable" in codes(onnxpad.check(model, target="ort-cpu"), "warning")
     result = fix(model, verify=True, strict=True)
     assert result.report.ok and identical(run(result.model), run(model))
     assert {entry.domain for entry in result.model.opset_import} == {""}

@@ -7,6 +7,7 @@ from closeness import identical
 from graphs import codes, feeds_for, fix, parse
 
 import onnxpad
+from onnxpad._compare.definition import Evaluator
 
 CONSTANTS = """int64[1] last = {-1}, int64[1] one = {1}, int64[1] two = {2}, int64[1] far = {99},
     int64[0] none = {}, int64[2] parts = {1,4}, int64[2] picks = {-1,2}, int64[1,1] first = {0},
@@ -81,13 +82,13 @@ def test_indices_count_from_the_front_below_11():
         (19, 22, "AveragePool", f"y = AveragePool <{CEILED}> (x)", "h,w"),
     ],
 )
-def test_padding_whose_meaning_changed_is_stated_as_pads(run, start, end, op, nodes, sizes):
+def test_padding_whose_meaning_changed_is_stated_as_pads(start, end, op, nodes, sizes):
     given = model(nodes, start, f"1,2,{sizes}")
     converted = fix(given, opset=end).model
     assert attributes(converted, op).keys() == {"kernel_shape", "strides", "pads"}
     for length in (5, 6):
         feeds = feeds_for(given, length)
-        got, wanted = run(converted, **feeds), run(given, optimise=False, **feeds)
+        got, wanted = Evaluator(converted)(feeds), Evaluator(given)(feeds)
         assert got.shape == wanted.shape and np.allclose(got, wanted)
 
 
