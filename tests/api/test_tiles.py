@@ -57,7 +57,8 @@ def test_random_nets_in_the_smallest_tiles_and_as_a_stream():
         halo = onnxpad.halo(model)[3]
         tile = 2 * halo.size + 4 * halo.stride + 8
         x = noise(1, 4, 1, 3 * tile + int(rng.integers(halo.stride)))
-        tiled, wanted = onnxpad.tiled(model, tile=tile), whole(model, x=x)
+        fixed = onnxpad.fix(model, target=f"ort-cpu@{ort.__version__}", verify=False).model
+        tiled, wanted = onnxpad.tiled(fixed, tile=tile), whole(model, x=x)
         assert_same(tiled.run({"x": x}), wanted)
         chunks = np.split(x, np.sort(rng.integers(0, x.shape[3], 30)), 3)
         try:
