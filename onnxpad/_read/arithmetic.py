@@ -45,7 +45,8 @@ def _makers(values: Iterable[ir.Value | None], facts: Facts) -> Iterator[ir.Node
 
 
 def _is_remainder(node: ir.Node, facts: Facts) -> bool:
-    return node.op_type == "Mod" and not facts.attributes(node).get("fmod")
+    is_whole = len(node.inputs) == 2 and None not in node.inputs
+    return node.op_type == "Mod" and is_whole and not facts.attributes(node).get("fmod")
 
 
 def _divisor(node: ir.Node) -> ir.Value:

@@ -118,13 +118,13 @@ _LIMITS = (
         "wrong-gather",
         c.op_is("Gather") & c.has(Trait.FROM_A_RANGE) & c.has(Trait.FROM_DATA),
         Effect.REFUSED,
-        "cannot clamp a Range of indices that is longer than in the Net's first run",
+        "cannot clamp a Range of indices that grows between runs on inputs of one size",
         replace(
             case(
-                "(float[n] x) => (float[?] y)"
+                "(float[3] x, int64[32] k) => (float[?] y)"
                 "<int64 zero = {0}, int64 one = {1}, int64[1] last = {1}>"
-                "{ e = Equal (x, x) c = Cast <to = 7> (e) n = ReduceSum <keepdims = 0> (c)"
-                "  r = Range (zero, n, one) i = Min (r, last) y = Gather (x, i) }"
+                "{ e = Equal (k, one) c = Cast <to = 7> (e) s = ReduceSum <keepdims = 0> (c)"
+                "  n = Add (s, one) r = Range (zero, n, one) i = Min (r, last) y = Gather (x, i) }"
             ),
             first_length=2,
         ),
