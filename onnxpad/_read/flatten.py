@@ -7,6 +7,7 @@ from onnx_ir.passes.common import InlinePass
 
 from onnxpad._files.weights import Weights
 from onnxpad._read.survey import Survey, survey
+from onnxpad._report import OnnxPadError, brief
 
 
 def flat_survey(model: ir.Model, weights: Weights) -> Survey:
@@ -14,15 +15,21 @@ def flat_survey(model: ir.Model, weights: Weights) -> Survey:
 
     An If is settled where its condition follows from fixed sizes, as that of torch's squeeze does.
     """
-    if model.functions:
-        InlinePass()(model)
+    try:
+        if model.functions:
+            InlinePass()(model)
+    except ValueError as error:
+        raise OnnxPadError(f"The model's functions cannot be inlined: {brief(error)}") from None
     while True:
         current, is_flat = survey(model, weights), True
         for node in [node for node in model.graph if (node.domain, node.op_type) == ("", "If")]:
-            if (condition := current.facts[node.inputs[0]].constant) is None:
+            if (condition := current.facts[next(iter(node.inputs), None)].constant) is None:
                 continue
-            branch = node.attributes["then_branch" if condition.all() else "else_branch"].as_graph()
-            if not branch.initializers and len(branch.outputs) == len(node.outputs):
+            name = "then_branch" if condition.all() else "else_branch"
+            branch = current.facts.attributes(node).get(name)
+            if not isinstance(branch, ir.Graph) or branch.initializers:
+                continue
+            if len(branch.outputs) == len(node.outputs):
                 _replace_by(branch, node, model.graph)
                 is_flat = False
         if is_flat:

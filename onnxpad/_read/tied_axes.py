@@ -95,9 +95,9 @@ class TiedAxes:
             op, inputs = as_standard(node)
             rank = len(facts[node.outputs[0]].dims or ()) if node.outputs else 0
             for position in range(-rank, 0) if op in (*BROADCASTING, "Concat") else ():
-                if (
-                    op == "Concat"
-                    and (facts.attributes(node).get("axis", 0) - position) % rank == 0
+                if op == "Concat" and facts.attributes(node).get("axis") in (
+                    position,
+                    position + rank,
                 ):
                     continue
                 wide = (x for x in inputs if (facts[x].shape or ())[position:][:1] != (1,))

@@ -1,5 +1,6 @@
 """Whatever a file holds, the end is a result or an OnnxPadError, in bounded memory."""
 
+import contextlib
 import json
 import os
 import random
@@ -141,6 +142,8 @@ def outcome(seed, originals):
         file.write(data)
     options = {"target": rng.choice(["ort-cpu", "ort-web", "portable"]), "verify": seed % 4 == 0}
     try:
+        with contextlib.suppress(onnxpad.OnnxPadError):
+            onnxpad.halo("m.onnx")
         json.loads(onnxpad.check("m.onnx", target=options["target"]).to_json())
         result = onnxpad.fix("m.onnx", "out.onnx", opset=rng.choice(["auto", 13, 21]), **options)
         return "result" if result.model and result.report.to_json() else "nothing"
