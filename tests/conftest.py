@@ -113,3 +113,8 @@ def _has_blocks():
         blocked.block_size()
     except onnxpad.OnnxPadError:
         runtimes.missing("onnxruntime has no blocked layout on this CPU")
+
+
+@pytest.fixture
+def _needs_onnxruntime(runtime):
+    runtime("ort-cpu")

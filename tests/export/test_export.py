@@ -14,12 +14,7 @@ torch = runtimes.module("torch")
 F = torch.nn.functional
 ours = runtimes.module("onnxpad.torch")
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _needs_onnxruntime(runtime):
-    runtime("ort-cpu")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_needs_onnxruntime")]
 
 
 @EXPORTERS

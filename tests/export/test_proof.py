@@ -16,12 +16,7 @@ import onnxpad
 
 torch = runtimes.module("torch")
 F = torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _needs_onnxruntime(runtime):
-    runtime("ort-cpu")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_needs_onnxruntime")]
 
 
 def in_chunks(x):

@@ -15,12 +15,7 @@ torch = runtimes.module("torch")
 ours = runtimes.module("onnxpad.torch")
 F = torch.nn.functional
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _needs_onnxruntime(runtime):
-    runtime("ort-cpu")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_needs_onnxruntime")]
 
 
 def to_a_multiple(x):
