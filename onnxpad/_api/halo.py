@@ -111,10 +111,10 @@ class Axis:
                 f"The output '{printable(lost[0])}' cannot be put together from tiles: it is not "
                 f"known to have axis {self.position} of the input."
             )
-        before, after, least = given or 0, given or 0, tied.settles_at
-        if isinstance(felt, Felt):
-            least = felt.least
-            before, after = (felt.before, felt.after) if given is None else (given, given)
+        least = felt.least if isinstance(felt, Felt) else tied.settles_at
+        before = after = given or 0
+        if given is None and isinstance(felt, Felt):
+            before, after = felt.before, felt.after
         length, shortfalls = tied.trial_lengths(remainder)[0], {}
         for value in values:
             along, shape = outputs[name := str(value.name)], tied.facts_at(length)[value].shape

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from onnxpad._files.load import ModelLike
+from onnxpad._files.load import ModelLike, load
 from onnxpad._report import OnnxPadError
 from onnxpad._runtime import providers
 from onnxpad._runtime.sessions import one_target, open_model
@@ -41,8 +41,8 @@ def session(
     if not isinstance(provider_options, Mapping | None):
         raise OnnxPadError("provider_options must map the names of options to their values.")
     if options is None:
-        return open_model(model, name, ort.SessionOptions(), provider_options)[0]
+        return open_model(load(model), name, ort.SessionOptions(), provider_options)[0]
     if not isinstance(options, ort.SessionOptions):
         raise OnnxPadError(f"options must be a SessionOptions, not {type(options).__name__}.")
     with _OPTIONS_IN_USE:
-        return open_model(model, name, options, provider_options)[0]
+        return open_model(load(model), name, options, provider_options)[0]

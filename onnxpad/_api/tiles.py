@@ -202,8 +202,9 @@ def _count(name: str, value: Any, least: int) -> int | None:
 def _with_open_axes(model: onnx.ModelProto, axes: Iterable[Axis]) -> onnx.ModelProto:
     """The model's inputs and outputs alone, with the axes that can be cut made dynamic."""
     graph = onnx.GraphProto(input=model.graph.input, output=model.graph.output)
-    graph.initializer.extend(onnx.TensorProto(name=t.name) for t in model.graph.initializer)
     inputs = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
+    defaults = (tensor.name for tensor in model.graph.initializer if tensor.name in inputs)
+    graph.initializer.extend(onnx.TensorProto(name=name) for name in defaults)
     for axis in axes:
         for name, along in axis.inputs.items():
             inputs[name][along.axis].dim_param = axis.dim(along)

@@ -257,21 +257,24 @@ def run(
         raise OnnxPadError("--profile is for one run, so it does not go with --tile or --halo.")
     with shown("Running the model", after=0) as progress:
         from onnxpad._api.run import run as run_model
-        from onnxpad._api.run_tiles import run_tiles
+        from onnxpad._api.run_tiles import TiledReport, run_tiles
         from onnxpad._cli.arguments import read_inputs
         from onnxpad._targets import DEFAULT
 
         job = model, ",".join(targets) or DEFAULT, read_inputs(arrays, shapes), output
-        tiled = run_tiles(*job, tile=tile, halo=halo, progress=progress) if is_tiled else None
-        report = tiled or run_model(*job, timed=profile)
-    error = getattr(report, "error", None)
+        report = (
+            run_tiles(*job, tile=tile, halo=halo, progress=progress)
+            if is_tiled
+            else run_model(*job, timed=profile)
+        )
+    ok = isinstance(report, TiledReport) or report.error is None
     if as_json:
-        print_json(ok=error is None, **dataclasses.asdict(report))
-    elif tiled:
-        tiles.run_report(tiled)
+        print_json(ok=ok, **dataclasses.asdict(report))
+    elif isinstance(report, TiledReport):
+        tiles.run_report(report)
     else:
-        runs.run_report(report, model)  # type: ignore[arg-type]
-    return error is None
+        runs.run_report(report, model)
+    return ok
 
 
 @main.command("halo")

@@ -96,6 +96,10 @@ class Span:
         """The number of windows if ceil_mode never drops the last."""
         return -((self.reach - size - self.begin - self.end) // self.stride) + 1
 
+    def drops_last_window(self, size: int) -> bool:
+        """Whether ceil_mode would add a window that starts in the padding, and so does not."""
+        return self.ceil and not self.same and self.undropped_length(size) != self.length(size)
+
     def amounts(self, size: int) -> tuple[int, int]:
         if self.transposed or not self.same:
             return self.begin, self.end

@@ -18,7 +18,6 @@ from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Patch
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.pad import Mode
-from onnxpad._meaning.quantisation import PAIR
 from onnxpad._meaning.window import (
     CONVS,
     LOWER,
@@ -30,6 +29,7 @@ from onnxpad._meaning.window import (
     Window,
 )
 from onnxpad._passes.windows import write_window
+from onnxpad._read.describe import past_a_pair
 from onnxpad._read.pads import stays_representable
 from onnxpad._read.site import PadSite
 from onnxpad._read.windows import is_window, window_of
@@ -76,16 +76,11 @@ def refusal(site: PadSite, facts: Facts) -> NotFused | None:
 
 def _redundant_pair(site: PadSite, facts: Facts) -> tuple[ir.Node, ...]:
     """The Quantize and Dequantize that alone read the pad, if they change none of its values."""
-    params, value, pair = facts.quantisation_of(site.source), site.output, list[ir.Node]()
-    for op in PAIR if stays_representable(params, site.pad) else ():
-        readers = [node for node, _ in value.uses()]
-        if [(n.op_type, facts.quantisation(n)) for n in readers] != [
-            (op, params)
-        ] or value.is_graph_output():
-            return ()
-        pair += readers
-        value = readers[0].outputs[0]
-    return tuple(pair)
+    params, end = facts.quantisation_of(site.source), past_a_pair(site.output)
+    if end is site.output or not stays_representable(params, site.pad):
+        return ()
+    pair = (*site.output.consumers(), *filter(None, [end.producer()]))
+    return pair if all(facts.quantisation(node) == params for node in pair) else ()
 
 
 def _padded_value(site: PadSite, facts: Facts) -> ir.Value:

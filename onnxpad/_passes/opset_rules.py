@@ -227,7 +227,7 @@ def _pool(draft: Draft) -> None:
     if (window := window_of(draft.node, draft.facts)) is None:
         raise Undefined("its windows cannot be worked out, and ceil_mode differs there")
     lengths = [(span, n) for span in window.spans for n in (*span.sizes, *span.short_sizes)]
-    if any(not span.same and span.undropped_length(n) != span.length(n) for span, n in lengths):
+    if any(span.drops_last_window(n) for span, n in lengths):
         if window.counts_padding and any(span.overhang(n) for span, n in lengths):
             raise Undefined("ceil_mode drops its last window on only one side of opset 22")
         ends = [max(span.end, *(span.ends(n).start for n in span.sizes)) for span in window.spans]
@@ -235,9 +235,7 @@ def _pool(draft: Draft) -> None:
 
 
 def _state_pads(draft: Draft, window: Window, ends: list[int]) -> None:
-    for name in ("auto_pad", "ceil_mode", "output_shape"):
-        draft.given.pop(name, None)
-    draft.given["pads"] = [*(span.begin for span in window.spans), *ends]
+    draft.given = dict(window.with_pads([*(span.begin for span in window.spans), *ends]).attributes)
 
 
 _RULES: dict[tuple[str, int], Callable[[Draft], None]] = {

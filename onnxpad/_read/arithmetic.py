@@ -12,6 +12,7 @@ from onnxpad._analysis.values import Facts
 from onnxpad._meaning.op import Trait
 
 _FARTHEST = 64
+_FOLLOWED = folding.FOLDABLE | {"Range"}
 
 
 def of_operand(node: ir.Node, facts: Facts) -> Iterator[Trait]:
@@ -21,7 +22,7 @@ def of_operand(node: ir.Node, facts: Facts) -> Iterator[Trait]:
             yield Trait.FROM_A_RANGE
         if maker.op_type == "Abs":
             yield Trait.TAKES_ABS
-        if _is_remainder(maker, facts) and not facts.is_constant(_divisor(maker)):
+        if (divisor := _divisor(maker, facts)) and not facts.is_constant(divisor):
             yield Trait.DIVIDES_BY_A_SIZE
 
 
@@ -29,7 +30,7 @@ def of_place(nodes: Iterable[ir.Node], facts: Facts) -> Iterator[Trait]:
     """For what a site reads of the model's own arithmetic, which every form of it reads too."""
     operands = (value for node in nodes for value in node.inputs[1:])
     for maker in _makers((v for v in operands if facts[v].dtype in folding.INDEX_BITS), facts):
-        if _is_remainder(maker, facts) and facts.is_constant(_divisor(maker)):
+        if (divisor := _divisor(maker, facts)) and facts.is_constant(divisor):
             if _subtracts(maker.inputs[0], facts):
                 yield Trait.NEGATIVE_REMAINDER
 
@@ -38,20 +39,17 @@ def _makers(values: Iterable[ir.Value | None], facts: Facts) -> Iterator[ir.Node
     pending, seen = list(values), set()
     for value in itertools.islice(pending, 4 * _FARTHEST):
         if value and not facts.is_constant(value) and (maker := value.producer()):
-            if maker not in seen and maker.op_type in (*folding.FOLDABLE, "Range"):
+            if maker not in seen and maker.op_type in _FOLLOWED:
                 seen.add(maker)
                 pending += maker.inputs
                 yield maker
 
 
-def _is_remainder(node: ir.Node, facts: Facts) -> bool:
+def _divisor(node: ir.Node, facts: Facts) -> ir.Value | None:
+    """That of an integer remainder. None for any other node."""
     is_whole = len(node.inputs) == 2 and None not in node.inputs
-    return node.op_type == "Mod" and is_whole and not facts.attributes(node).get("fmod")
-
-
-def _divisor(node: ir.Node) -> ir.Value:
-    assert node.inputs[-1] is not None
-    return node.inputs[-1]
+    is_remainder = node.op_type == "Mod" and is_whole and not facts.attributes(node).get("fmod")
+    return node.inputs[1] if is_remainder else None
 
 
 def _subtracts(total: ir.Value | None, facts: Facts) -> bool:

@@ -93,12 +93,16 @@ def make_file(source: Source) -> BlockedFile:
 
 def block_of(model: onnx.ModelProto) -> str | None:
     """The block that a file of ours is for."""
-    return next((entry.value for entry in model.metadata_props if entry.key == _KEY), None)
+    return _recorded(model, _KEY)
 
 
 def release_of(model: onnx.ModelProto) -> str:
     """The onnxruntime that made a blocked file, or "" if the file does not record it."""
-    return next((entry.value for entry in model.metadata_props if entry.key == _RELEASE_KEY), "")
+    return _recorded(model, _RELEASE_KEY) or ""
+
+
+def _recorded(model: onnx.ModelProto, key: str) -> str | None:
+    return next((entry.value for entry in model.metadata_props if entry.key == key), None)
 
 
 def is_older(release: str, maker: str) -> bool:

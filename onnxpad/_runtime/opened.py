@@ -27,7 +27,7 @@ def open_once(source: Source, target: str, runner: RunnerLike | None) -> Opened:
     if runner is not None:
         return _by_runner(source, _targets.parse(target)[0].name, runner)
     name = sessions.one_target(target).name
-    session = sessions.open_source(source, name, providers.onnxruntime(name).SessionOptions())[0]
+    session = sessions.open_model(source, name, providers.onnxruntime(name).SessionOptions())[0]
 
     def run(feeds: dict[str, Any]) -> list[Any]:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnxpad import _targets
-from onnxpad._files.load import ModelLike, Source, load
+from onnxpad._files.load import Source
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._runtime import providers
 from onnxpad._runtime.blocked import is_older, open_blocked, release_of
@@ -18,15 +18,9 @@ _REGISTERED = "onnxpad.library"
 
 
 def open_model(
-    model: ModelLike, name: str, options: Any, provider_options: Mapping[str, object] | None = None
-) -> tuple[Any, tuple[str, ...]]:
-    """The session, and why any pad is not in the blocked layout."""
-    return open_source(load(model), name, options, provider_options)
-
-
-def open_source(
     source: Source, name: str, options: Any, provider_options: Mapping[str, object] | None = None
 ) -> tuple[Any, tuple[str, ...]]:
+    """The session, and why any pad is not in the blocked layout."""
     installed, maker = providers.onnxruntime(name).__version__, release_of(source.skeleton)
     if is_older(installed, maker):
         raise OnnxPadError(
@@ -43,7 +37,7 @@ def open_source(
         content = os.fspath(source.path) if source.path else source.weights.embed(source.skeleton)
         made = providers.open_session(content, name, options, provider_options)
     if name == "ort-webgpu" and providers.uses_software_adapter():
-        warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=4)
+        warnings.warn("WebGPU runs on a software adapter, as asked, not on a GPU.", stacklevel=3)
     return made, tuple(reasons)
 
 
@@ -51,7 +45,7 @@ def _warn_without_cuda_kernel() -> None:
     try:
         require_cuda_kernel()
     except OnnxPadError as error:  # a stored model still runs, and rightly
-        warnings.warn(str(error), stacklevel=5)
+        warnings.warn(str(error), stacklevel=4)
 
 
 def _register(library: str, options: Any) -> None:

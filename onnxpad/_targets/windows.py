@@ -113,10 +113,7 @@ READS_ONLY_PADDING = on_any_axis(lambda s, n: max(s.amounts(n)) >= s.reach)
 OVERHANG = POOL & on_any_axis(lambda span, n: span.overhang(n))
 """ceil_mode adds a window that reaches beyond the padding."""
 
-DROPS_LAST_WINDOW = ~SAME & on_any_axis(
-    lambda s, n: s.ceil and s.undropped_length(n) != s.length(n)
-)
-"""ceil_mode would add a window that starts in the padding, and so does not."""
+DROPS_LAST_WINDOW = on_any_axis(Span.drops_last_window)
 
 ONLY_OVERHANG = POOL & ~SAME & on_any_axis(lambda s, n: n + s.begin + s.end < s.reach)
 """The kernel is longer than the padded input, so the only window is the one that ceil_mode adds."""

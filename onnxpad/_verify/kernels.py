@@ -6,6 +6,7 @@ import onnx
 
 from onnxpad._compare.machines import InstalledRuntime
 from onnxpad._compare.runnable import Runnable
+from onnxpad._files import protos
 from onnxpad._meaning.quantisation import DEQUANTISE, QUANTISE
 from onnxpad._verify.trial_model import TrialModel
 
@@ -21,8 +22,7 @@ def integer_kernels(trial: TrialModel, runtime: InstalledRuntime) -> int:
 
 def _behind_an_operator(model: onnx.ModelProto, rank: int) -> onnx.ModelProto:
     """A form can also push the operator before it into float. An average of one stands for that."""
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
+    result = protos.copy(model)
     nodes, make = result.graph.node, onnx.helper.make_node
     first = next((n for n in nodes if n.op_type == QUANTISE and n.input[0] == "x"), None)
     if first is None or rank < 3:

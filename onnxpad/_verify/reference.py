@@ -95,8 +95,13 @@ class Reference:
         If its `sites` are given, it keeps raising on inputs that are too short for a Pad.
         """
         if sites is None or self.departures(sites):
-            goal = Goal((self._kernels,), sites is None, ranges=self._ranges, repair_only=True)
-            goal = replace(goal, assumes_no_length=True)
+            goal = Goal(
+                (self._kernels,),
+                sites is None,
+                ranges=self._ranges,
+                repair_only=True,
+                assumes_no_length=True,
+            )
             plan = rounds.make(source, goal, "keep", trials := Trials(None))
             if left := self.departures([choice.site for choice in plan.last]):
                 raise OnnxPadError(f"it fails on this release: {left[0].limit.cause}")

@@ -29,9 +29,10 @@ class OnnxRuntime:
         options = self._options(job)
         notes: tuple[str, ...] = ()
         if job.as_session:
-            from onnxpad._runtime import sessions  # noqa: PLC0415  (it needs onnx)
+            from onnxpad._files.load import load  # noqa: PLC0415  (these need onnx)
+            from onnxpad._runtime import sessions  # noqa: PLC0415
 
-            session, notes = sessions.open_model(path, self._target, options)
+            session, notes = sessions.open_model(load(path), self._target, options)
         else:
             settings = {"use_tf32": job.tf32} if self._target == "ort-cuda" and not job.tf32 else {}
             session = providers.open_session(path, self._target, options, settings)
