@@ -10,6 +10,7 @@ from onnxpad._targets.cases import (
     IMAGE,
     VOLUME,
     axes_case,
+    case,
     image_slice_case,
     pad_case,
 )
@@ -124,6 +125,18 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "MNN can get a convolution wrong if some window reads only padding.",
         w.case("Conv", "9,9", "kernel_shape=[5,5], pads=[5,2,3,4]"),
+    ),
+    Limit(
+        "unsupported-op",
+        w.TRANSPOSED & w.GROUPED & w.dimensions(3),
+        Effect.WRONG_VALUES,
+        "MNN adds stray memory to all groups but the first of a ConvTranspose in three dimensions.",
+        # With no bias to miss, the stray memory may hold zeros and the result be right.
+        case(
+            "(float[1,4,3,3,3] x, float[4,1,2,2,2] w) => (float[?,?,?,?,?] y)"
+            "<float[4] b = {1,2,3,4}>"
+            "{ y = ConvTranspose <kernel_shape = [2,2,2], group = 4> (x, w, b) }"
+        ),
     ),
 )
 

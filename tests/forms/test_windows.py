@@ -1,5 +1,6 @@
 """Padding inside convolutions and pools: its meaning, its forms, and the rows about it."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -132,16 +133,15 @@ def test_rows_from_source_lead_to_a_repair_or_a_report(target, op, given, before
 
 def can_run(worker, model, feeds):
     """A runtime that gets the operator wrong with no padding is not at fault about padding."""
-    node = model.graph.node[0]
+    node, opset = model.graph.node[0], model.opset_import[0].version
     keep = ("kernel_shape", "strides", "dilations", "group")
     given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name in keep}
-    x, opset = (
-        np.pad(feeds["x"], [(0, 0)] * 2 + [(2, 2)] * (feeds["x"].ndim - 2)),
-        model.opset_import,
-    )
-    wanted = Evaluator(one_operator(node.op_type, given, x.shape, opset[0].version))({"x": x})
-    bare = one_operator(node.op_type, given, x.shape, opset[0].version, wanted.shape)
-    answer = worker.run(Job(bare.SerializeToString(), {"x": x}))
+    x = np.pad(feeds["x"], [(0, 0)] * 2 + [(2, 2)] * (feeds["x"].ndim - 2))
+    # MNN can read stray memory for a group's bias. That may hold zeros, but will not hold these.
+    bias = [1, 2, 3, 4] if "group" in given else None
+    bare = functools.partial(one_operator, node.op_type, given, x.shape, opset, bias=bias)
+    wanted = Evaluator(bare())({"x": x})
+    answer = worker.run(Job(bare(wanted.shape).SerializeToString(), {"x": x}))
     return not answer.failure and not answer.on_cpu and distance(answer.outputs[0], wanted) < 5e-3
 
 
@@ -242,6 +242,13 @@ def test_a_dilated_pool_is_reported_even_if_it_pads_nothing(target):
     model = one_operator("MaxPool", {"kernel_shape": [2, 2], "dilations": [2, 2]}, (1, 4, 6, 6), 19)
     result = fix(model, target=target)
     assert (result.model, codes(result.report, "error")) == (model, ["dilation"])
+
+
+def test_a_fault_that_stray_memory_may_hide_from_a_trial_is_reported():
+    given = {"kernel_shape": [3, 3, 3], "pads": [1] * 6, "group": 4}
+    model = one_operator("ConvTranspose", given, (1, 4, 5, 5, 5), 19)
+    result = fix(model, target="mnn")
+    assert (result.model, codes(result.report, "error")) == (model, ["unsupported-op"])
 
 
 def test_a_conv_that_is_right_at_one_size_is_not_traded_for_one_that_never_loads():

@@ -65,13 +65,15 @@ def _attributes(rng, op, rank, opset):
     return given
 
 
-def one_operator(op, given, dims, opset, output=None):
+def one_operator(op, given, dims, opset, output=None, bias=None):
     helper, weights = onnx.helper, []
     if "Conv" in op:
         shape = (4, 4 // given.get("group", 1), *given["kernel_shape"])
         values = np.random.default_rng(0).integers(-2, 3, shape)
         weights = [onnx.numpy_helper.from_array(values.astype("f4"), "w")]
-    node = helper.make_node(op, ["x", "w"][: 1 + len(weights)], ["y"], "window", **given)
+        if bias:
+            weights.append(onnx.numpy_helper.from_array(np.float32(bias), "b"))
+    node = helper.make_node(op, ["x", "w", "b"][: 1 + len(weights)], ["y"], "window", **given)
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, dims)
     y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, output or [None] * len(dims))
     graph = helper.make_graph([node], "g", [x], [y], weights)
