@@ -117,14 +117,15 @@ _LIMITS = (
     _only_5_0(
         "wrong-gather",
         c.op_is("Gather") & c.has(Trait.FROM_A_RANGE) & c.has(Trait.FROM_DATA),
-        Effect.REFUSED,
-        "cannot clamp a Range of indices that grows between runs on inputs of one size",
+        Effect.WRONG_VALUES,
+        "takes indices from stray memory if a clamped Range grows and the inputs' sizes do not",
         replace(
-            case(
-                "(float[3] x, int64[32] k) => (float[?] y)"
-                "<int64 zero = {0}, int64 one = {1}, int64[1] last = {1}>"
+            case(  # without the Clip it would raise or not, by what that memory holds
+                "(float[8] x, int64[32] k) => (float[?] y)"
+                "<int64 zero = {0}, int64 one = {1}, int64[1] most = {5}, int64 last = {7}>"
                 "{ e = Equal (k, one) c = Cast <to = 7> (e) s = ReduceSum <keepdims = 0> (c)"
-                "  n = Add (s, one) r = Range (zero, n, one) i = Min (r, last) y = Gather (x, i) }"
+                "  n = Add (s, one) r = Range (zero, n, one) m = Min (r, most)"
+                "  i = Clip (m, zero, last) y = Gather (x, i) }"
             ),
             first_length=2,
         ),
