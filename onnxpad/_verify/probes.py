@@ -29,7 +29,7 @@ from onnxpad._targets.cases import CASE_SCALE
 from onnxpad._targets.limit import Effect, Limit, Measured
 from onnxpad._verify.trials import EFFECTS
 
-_RETRIES = 3
+_MOST_DRAWS = 4
 _RIGHT = "right"
 _OF_SPEED = (Effect.SLOW, Effect.RUNS_IN_FLOAT)  # the benchmarks show those
 # Reading stray memory gives wrong values or a crash, as luck has it.
@@ -125,13 +125,14 @@ def _row(limit: Limit, case: Measured, runtime: InstalledRuntime) -> Row:
     precision = runtime.trial_precision(computes=computes)
     allowed = tolerance.for_a_border(wanted[0].dtype, precision, computes=computes, step=step)
     runnable = Runnable(model, runtime.machine, watched=watched, tf32=False)
-    if case.first_length:
-        runnable.answer(Inputs(model).at(case.first_length))
-    outcome = compare(runnable, truth, [feeds], allowed)
-    for _ in range(_RETRIES * (expected == [Effect.WRONG_VALUES.value])):
-        if type(outcome) not in EFFECTS:  # what it wrongly read may have happened to be harmless
-            again = Runnable(model, runtime.machine, tf32=False)
-            outcome = compare(again, truth, [draw()], allowed)
-    observed = EFFECTS[type(outcome)].value if type(outcome) in EFFECTS else _RIGHT
-    agrees = any(observed == effect or {observed, effect} <= _ALIKE for effect in expected)
+    observed = _RIGHT
+    # What it wrongly reads may happen to be harmless, so a fault in values gets several inputs.
+    for _ in range(_MOST_DRAWS if expected == [Effect.WRONG_VALUES.value] else 1):
+        if case.first_length:
+            runnable.answer(Inputs(model).at(case.first_length))
+        if effect := EFFECTS.get(type(compare(runnable, truth, [feeds], allowed))):
+            observed = effect.value
+            break
+        feeds = draw()
+    agrees = any(observed == each or {observed, each} <= _ALIKE for each in expected)
     return Row(limit.code, limit.cause, expected[0], observed, agrees)
