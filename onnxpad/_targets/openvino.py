@@ -46,7 +46,8 @@ _LIMITS = (
         c.CROPPED_TO_NOTHING,
         Effect.CRASH,
         "OpenVINO crashes when an axis is cropped past its end and then padded.",
-        pad_case("constant", "float[4]", "-5,3"),
+        # It writes that far past its output. A short way does not always end the process.
+        pad_case("constant", "float[4]", "-100000000,99999998"),
     ),
     Limit(
         "negative-amounts",
