@@ -75,7 +75,6 @@ class Runnable:
         watched: re.Pattern[str] | None = None,
         **settings: Any,
     ) -> None:
-        self.names: Sequence[str] = tuple(value.name for value in model.graph.output)
         self._machine, self._watched = machine, watched
         content: str | bytes
         if weights is None:
@@ -85,7 +84,8 @@ class Runnable:
         else:
             content = weights[0].embed(model)
         settings = {"placement": watched is not None, **settings}
-        self._job = Job(content, None, tuple(self.names), library=library_for(model), **settings)
+        self._job = Job.of(content, model.graph, library=library_for(model), **settings)
+        self.names: Sequence[str] = self._job.outputs
 
     def answer(self, feeds: Feeds | None) -> Answer:
         """All that the machine says, its profile included. With no `feeds` it only loads."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._runtime.profile import Step
+
+if TYPE_CHECKING:  # a worker's environment may have no onnx
+    import onnx
 
 NO_USAGE_REPORTS = {"ORT_DISABLE_TELEMETRY": "1"}
 """Added to the environment of every process that we start."""
@@ -23,6 +26,7 @@ class Job:
 
     Attributes:
         model: A path, or a serialised model.
+        ranks: Those that the model declares for its `outputs`.
         library: A custom-op library to load.
         placement: Also find out which nodes the accelerator left to the CPU.
         tf32: If False, CUDA computes float32 in full precision, which it does not by default.
@@ -35,6 +39,7 @@ class Job:
     model: str | bytes
     feeds: dict[str, Any] | None
     outputs: tuple[str, ...] = ("y",)
+    ranks: tuple[int, ...] = ()
     optimise: bool = True
     placement: bool = False
     cpu_fallback: bool = True
@@ -44,6 +49,13 @@ class Job:
     repeats: int = 1
     as_session: bool = False
     save_graph: str | None = None
+
+    @classmethod
+    def of(cls, model: str | bytes, graph: onnx.GraphProto, **settings: Any) -> Job:
+        """For every output of the model's `graph`, with no feeds yet."""
+        names = tuple(value.name for value in graph.output)
+        ranks = tuple(len(value.type.tensor_type.shape.dim) for value in graph.output)
+        return cls(model, None, names, ranks, **settings)
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,7 @@ def _by_runner(source: Source, target: str, runner: RunnerLike) -> Opened:
         path = source.path
     else:
         path.write_bytes(source.weights.embed(source.skeleton))
-    names = tuple(value.name for value in source.skeleton.graph.output)
-    job = Job(str(path), None, names, library=library_for(source.skeleton))
+    job = Job.of(str(path), source.skeleton.graph, library=library_for(source.skeleton))
 
     def run(feeds: dict[str, Any]) -> list[Any]:
         answer = machine.run(replace(job, feeds=feeds))

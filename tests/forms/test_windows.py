@@ -131,6 +131,10 @@ def test_rows_from_source_lead_to_a_repair_or_a_report(target, op, given, before
     assert distance(Evaluator(result.model)(feeds), Evaluator(model)(feeds)) < 1e-5
 
 
+def answer_of(worker, model, feeds):
+    return worker.run(replace(Job.of(model.SerializeToString(), model.graph), feeds=feeds))
+
+
 def can_run(worker, model, feeds):
     """A runtime that gets the operator wrong with no padding is not at fault about padding."""
     node, opset = model.graph.node[0], model.opset_import[0].version
@@ -141,7 +145,7 @@ def can_run(worker, model, feeds):
     bias = [1, 2, 3, 4] if "group" in given else None
     bare = functools.partial(one_operator, node.op_type, given, x.shape, opset, bias=bias)
     wanted = Evaluator(bare())({"x": x})
-    answer = worker.run(Job(bare(wanted.shape).SerializeToString(), {"x": x}))
+    answer = answer_of(worker, bare(wanted.shape), {"x": x})
     return not answer.failure and not answer.on_cpu and distance(answer.outputs[0], wanted) < 5e-3
 
 
@@ -153,7 +157,7 @@ def test_by_the_table_alone_a_window_is_right_or_reported(runtime, name):
         if not result.report.ok:
             reported += can_run(worker, model, feeds)
             continue
-        answer = worker.run(Job(result.model.SerializeToString(), feeds))
+        answer = answer_of(worker, result.model, feeds)
         tolerance = 5e-3 if name == "ort-qnn" else 1e-4
         if answer.failure or distance(answer.outputs[0], Evaluator(model)(feeds)) > tolerance:
             wrong += [onnx.printer.to_text(model.graph.node[0])] * can_run(worker, model, feeds)
@@ -168,7 +172,7 @@ def test_portable_is_right_wherever_it_is_run(runtime, name):
     worker, outcomes = runtime(name), []
     for model, feeds in random_windows(2, 15 * SWEEP, static=True, ranks=[2]):
         if (result := fix(model, target="portable")).report.ok and can_run(worker, model, feeds):
-            answer = worker.run(Job(result.model.SerializeToString(), feeds))
+            answer = answer_of(worker, result.model, feeds)
             outcomes.append(answer.failure or distance(answer.outputs[0], Evaluator(model)(feeds)))
     assert len(outcomes) > 8 * SWEEP
     assert [each for each in outcomes if isinstance(each, str) or each > 5e-3] == []
@@ -220,9 +224,7 @@ def test_a_fault_at_a_short_length_is_found_and_repaired(runtime, name, dynamic)
     rng = np.random.default_rng([dynamic, *name.encode()])  # or stale memory may hold the answer
     feeds = {"x": rng.integers(1, 9, (1, 4, *sizes)).astype("f4")}
     result = fix(model, target=target)
-    before, after = (
-        runtime(target).run(Job(each.SerializeToString(), feeds)) for each in (model, result.model)
-    )
+    before, after = (answer_of(runtime(target), each, feeds) for each in (model, result.model))
     wanted = Evaluator(model)(feeds)
     assert before.failure or distance(before.outputs[0], wanted) > 0.01
     assert troubles(onnxpad.check(model, target=target, verify=False))
@@ -249,6 +251,13 @@ def test_a_fault_that_stray_memory_may_hide_from_a_trial_is_reported():
     model = one_operator("ConvTranspose", given, (1, 4, 5, 5, 5), 19)
     result = fix(model, target="mnn")
     assert (result.model, codes(result.report, "error")) == (model, ["unsupported-op"])
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_a_convolution_of_one_dimension_is_verified_on_mnn(installed, op):
+    installed("mnn")
+    model = one_operator(op, {"kernel_shape": [3], "pads": [2, 0]}, (1, 4, 9), 19, (1, 4, 9))
+    assert onnxpad.check(model, target="mnn", strict=True).ok
 
 
 def test_a_conv_that_is_right_at_one_size_is_not_traded_for_one_that_never_loads():

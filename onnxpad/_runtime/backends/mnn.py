@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import shutil
 import tempfile
 from pathlib import Path
@@ -42,4 +43,12 @@ class Mnn:
             results = [expr.convert(y, expr.NCHW) for y in net.forward(inputs)]
             if not results:
                 return Answer(failure="MNN gives no output")
-            return Answer([np.array(y.read()) for y in results])
+            outputs = [np.array(y.read()) for y in results]
+            return Answer(
+                [*itertools.starmap(_as_declared, itertools.zip_longest(outputs, job.ranks))]
+            )
+
+
+def _as_declared(y: Any, rank: int | None) -> Any:
+    """MNN computes a 1-D convolution in two dimensions, and leaves it so if it is an output."""
+    return y[..., 0] if rank == 3 and y.shape[3:] == (1,) else y
