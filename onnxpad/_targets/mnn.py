@@ -16,6 +16,8 @@ from onnxpad._targets.cases import (
 )
 from onnxpad._targets.limit import Effect, Limit, Runtime
 
+_POOL_3D = w.POOL & w.dimensions(3)
+
 _LIMITS = (
     Limit(
         "unsupported-mode",
@@ -111,6 +113,41 @@ _LIMITS = (
         Effect.WRONG_VALUES,
         "MNN keeps a last window that starts in the padding, and ignores ceil_mode under VALID.",
         w.LAST_WINDOW_CASE,
+    ),
+    Limit(
+        "same-padding",
+        _POOL_3D & (w.SAME | w.VALID),
+        Effect.CRASH,
+        "MNN crashes on a pool of three dimensions that has `auto_pad` in place of `pads`.",
+        w.case("MaxPool", "4,4,4", 'kernel_shape=[3,3,3], strides=[1,1,1], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "uneven-pads",
+        _POOL_3D & (w.UNEVEN | w.OVERHANG),
+        Effect.WRONG_VALUES,
+        "In three dimensions, MNN's pools ignore ceil_mode, and pad the end as the beginning.",
+        w.case("MaxPool", "4,4,4", "kernel_shape=[2,2,2], strides=[1,1,1], pads=[0,0,0,1,1,1]"),
+    ),
+    Limit(
+        "average-divisor",
+        _POOL_3D & w.AVERAGE & w.PADDED,
+        Effect.WRONG_VALUES,
+        "In three dimensions, MNN's average ignores count_include_pad.",
+        w.case("AveragePool", "4,4,4", "kernel_shape=[3,3,3], strides=[1,1,1], pads=[1,1,1,1,1,1]"),
+    ),
+    Limit(
+        "dilation",
+        w.POOL & w.SPREAD,
+        Effect.WRONG_VALUES,
+        "MNN ignores the dilations of a pool.",
+        w.DILATED_POOL_CASE,
+    ),
+    Limit(
+        "dilation",
+        ~w.POOL & w.dimensions(3) & w.holds(lambda it: it.spans[0].reach > it.spans[0].kernel),
+        Effect.WRONG_VALUES,
+        "MNN can get a convolution wrong if it is dilated along the first of three dimensions.",
+        w.case("Conv", "6,4,4", "kernel_shape=[2,2,2], dilations=[2,1,1], pads=[1,1,1,1,1,1]"),
     ),
     Limit(
         "output-shape",

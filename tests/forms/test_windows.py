@@ -140,6 +140,7 @@ def can_run(worker, model, feeds):
     node, opset = model.graph.node[0], model.opset_import[0].version
     keep = ("kernel_shape", "strides", "dilations", "group")
     given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name in keep}
+    given["pads"] = [0, 0] * len(given["kernel_shape"])
     x = np.pad(feeds["x"], [(0, 0)] * 2 + [(2, 2)] * (feeds["x"].ndim - 2))
     # MNN can read stray memory for a group's bias. That may hold zeros, but will not hold these.
     bias = [1, 2, 3, 4] if "group" in given else None
@@ -251,6 +252,29 @@ def test_a_fault_that_stray_memory_may_hide_from_a_trial_is_reported():
     model = one_operator("ConvTranspose", given, (1, 4, 5, 5, 5), 19)
     result = fix(model, target="mnn")
     assert (result.model, codes(result.report, "error")) == (model, ["unsupported-op"])
+
+
+@pytest.mark.parametrize(
+    ("op", "given"),
+    [
+        ("MaxPool", {"auto_pad": "SAME_UPPER"}),
+        ("MaxPool", {"pads": [0, 0, 0, 2, 2, 2]}),
+        ("MaxPool", {"ceil_mode": 1}),
+        ("AveragePool", {"pads": [1] * 6}),
+        ("AveragePool", {"pads": [1] * 6, "count_include_pad": 1}),
+    ],
+)
+def test_a_pool_of_three_dimensions_is_repaired_for_mnn(runtime, op, given):
+    given = {"kernel_shape": [3] * 3, "strides": [2] * 3} | given
+    model = one_operator(op, given, (1, 4, 6, 6, 6), 19)
+    feeds = feeds_for(model)
+    wanted = Evaluator(model)(feeds)
+    model = one_operator(op, given, (1, 4, 6, 6, 6), 19, wanted.shape)
+    before, after = (
+        answer_of(runtime("mnn"), each, feeds) for each in (model, fix(model, target="mnn").model)
+    )
+    assert before.failure or distance(before.outputs[0], wanted) > 0.01
+    assert distance(after.outputs[0], wanted) < 1e-5
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
