@@ -287,12 +287,14 @@ def as_pad(b: Builder, window: Window) -> Pad:
 
 
 def _same(b: Builder, span: Span, size: Int) -> tuple[Int, Int]:
-    """Compute SAME's two amounts. Mod is avoided: some runtimes lack it or give another sign."""
+    """Compute SAME's two amounts. Some runtimes lack Mod, Max or Abs, or get them wrong."""
     steps = b.compute("Div", b.compute("Sub", size, 1), span.stride)
     total = b.compute(
         "Sub", b.compute("Add", b.compute("Mul", steps, span.stride), span.reach), size
     )
-    total = total if span.reach >= span.stride else b.compute("Max", total, 0)
+    if span.reach < span.stride:  # it then lies within a stride of zero, on either side
+        is_positive = b.compute("Div", b.compute("Add", total, span.stride), span.stride)
+        total = b.compute("Mul", total, is_positive)
     less = b.compute("Div", total, 2)
     more = b.compute("Sub", total, less)
     return (less, more) if span.same == UPPER else (more, less)

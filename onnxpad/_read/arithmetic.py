@@ -16,8 +16,9 @@ _FOLLOWED = folding.FOLDABLE | {"Range"}
 
 
 def of_operand(node: ir.Node, facts: Facts) -> Iterator[Trait]:
-    """For the amounts of a Pad, or the indices of a Gather."""
-    for maker in _makers(node.inputs[1:2], facts):
+    """For the amounts of a Pad, the indices of a Gather or the bounds of a Slice."""
+    operands = node.inputs[1:3] if node.op_type == "Slice" else node.inputs[1:2]
+    for maker in _makers(operands, facts):
         if maker.op_type == "Range":
             yield Trait.FROM_A_RANGE
         if maker.op_type == "Abs":

@@ -212,7 +212,7 @@ def _movement_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
         yield Trait.JOINS_NOTHING
     if node.op_type == "Expand" and _is_negative_zero(facts[node.inputs[0]].constant):
         yield Trait.NEGATIVE_ZERO
-    if node.op_type == "Gather":
+    if node.op_type in ("Gather", "Slice"):
         yield from arithmetic.of_operand(node, facts)
     if node.op_type == "Slice":
         yield from _slice_traits(node, facts)

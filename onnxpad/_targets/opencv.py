@@ -134,7 +134,7 @@ _LIMITS = (
         "run-time-amounts",
         c.has(Trait.TAKES_ABS),
         Effect.REFUSED,
-        "has no Abs of integers, with which these amounts or indices are worked out",
+        "has no Abs of integers, with which these amounts, bounds or indices are worked out",
         case(
             "(float[n] x) => (float[?] y) <int64[2] k = {3,4}>"
             "{ s = Shape (x) d = Sub (k, s) i = Abs (d) y = Gather (x, i) }"

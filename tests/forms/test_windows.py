@@ -141,7 +141,7 @@ def can_run(worker, model, feeds):
     keep = ("kernel_shape", "strides", "dilations", "group")
     given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name in keep}
     given["pads"] = [0, 0] * len(given["kernel_shape"])
-    x = np.pad(feeds["x"], [(0, 0)] * 2 + [(2, 2)] * (feeds["x"].ndim - 2))
+    x = np.pad(feeds["x"], [(0, 0)] * 2 + [(3, 3)] * (feeds["x"].ndim - 2))
     # MNN can read stray memory for a group's bias. That may hold zeros, but will not hold these.
     bias = [1, 2, 3, 4] if "group" in given else None
     bare = functools.partial(one_operator, node.op_type, given, x.shape, opset, bias=bias)
@@ -282,6 +282,14 @@ def test_a_convolution_of_one_dimension_is_verified_on_mnn(installed, op):
     installed("mnn")
     model = one_operator(op, {"kernel_shape": [3], "pads": [2, 0]}, (1, 4, 9), 19, (1, 4, 9))
     assert onnxpad.check(model, target="mnn", strict=True).ok
+
+
+@pytest.mark.parametrize("size", [5, 6, 9, 10])
+def test_same_with_a_long_stride_is_repaired_without_abs(run_fixed, size):
+    given = {"kernel_shape": [3, 3], "strides": [3, 5], "auto_pad": "SAME_LOWER"}
+    model = one_operator("Conv", given, (1, 4, "h", "w"), 11)
+    x = np.random.default_rng(size).integers(1, 9, (1, 4, 5, size)).astype("f4")
+    assert identical(run_fixed(model, "opencv@5.0", x=x), Evaluator(model)({"x": x}))
 
 
 def test_a_conv_that_is_right_at_one_size_is_not_traded_for_one_that_never_loads():
