@@ -8,6 +8,7 @@ from onnxpad._targets.cases import IMAGE, axes_case, case, image_slice_case, pad
 from onnxpad._targets.limit import Effect, Limit, Runtime, When
 
 _HAS_GAPS = w.on_any_axis(lambda span, _: span.stride > span.reach)
+_KEEPS_ITS_SIZE = w.on_every_axis(lambda span, n: span.length(n) == n)
 
 _LIMITS = (
     Limit(
@@ -64,10 +65,33 @@ _LIMITS = (
     ),
     Limit(
         "uneven-pads",
-        (w.POOL | w.CONV) & w.dimensions(1) & w.UNEVEN & ~w.SAME,
+        w.fused_or_not((w.POOL | w.CONV) & w.dimensions(1) & w.UNEVEN & ~w.SAME),
         Effect.WRONG_VALUES,
         "onnx2tf gets uneven pads in one dimension wrong, or refuses them.",
         w.case("Conv", "9", "kernel_shape=[3], strides=[3], pads=[0,1]"),
+    ),
+    Limit(
+        "same-padding",
+        w.fused_or_not(w.CONV & w.STRIDED & w.PADDED & ~w.UNEVEN & ~w.SAME & _KEEPS_ITS_SIZE),
+        Effect.WRONG_VALUES,
+        "onnx2tf takes a strided Conv for SAME if its output is as large as its input.",
+        w.case("Conv", "4,1", "kernel_shape=[1,4], strides=[1,3], pads=[0,2,0,2]"),
+    ),
+    Limit(
+        "same-padding",
+        w.CONV & ((w.PADDED & w.same_falls_short(1)) | w.same_falls_short(2)),
+        Effect.WRONG_VALUES,
+        "onnx2tf can get a Conv wrong whose SAME comes to less than no padding.",
+        w.case("Conv", "8,6", 'kernel_shape=[2,3], strides=[5,2], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "output-shape",
+        w.PADDED & w.on_any_axis(lambda span, _: span.extra > span.end),
+        Effect.REFUSED,
+        "LiteRT can refuse a ConvTranspose whose output_padding is more than its `pads` crop.",
+        w.case(
+            "ConvTranspose", "8", "kernel_shape=[3], strides=[3], pads=[1,1], output_padding=[2]"
+        ),
     ),
     Limit(
         "unsupported-op",

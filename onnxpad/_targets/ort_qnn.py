@@ -56,6 +56,8 @@ _PAST_A_TILE = (
     & w.on_any_axis(lambda s, n: not (n % 8 or s.length(n) % 8) and 8 * max(s.amounts(n)) > n)
 )
 
+_ONE_WINDOW_OF_THE_INPUTS_SIZE = w.on_every_axis(lambda s, n: n == s.kernel and s.length(n) == 1)
+
 _IN_FLOAT = ~c.QUANTISED
 _DOUBLES_AN_IMAGE = w.dimensions(2) & ~w.on_any_axis(
     lambda span, _: span.stride != 2 or span.same or span.begin != span.end
@@ -116,6 +118,7 @@ _LIMITS = (
         c.mode_is(Mode.WRAP), "QNN has no wrap mode.", pad_case("wrap", IMAGE, "0,0,0,1,0,0,0,2")
     ),
     _declined(c.RARE_OP, "QNN has no Compress or CenterCropPad.", COMPRESS_CASE),
+    _declined(w.POOL & w.DILATED, "QNN has no dilated pool.", w.DILATED_POOL_CASE),
     _declined(c.has(Trait.AXES), "QNN takes no `axes`.", axes_case()),
     _declined(
         c.mode_is(Mode.EDGE, Mode.REFLECT) & (c.NEGATIVE | c.rank_above(4)),
@@ -224,6 +227,20 @@ _LIMITS = (
         Effect.REFUSED,
         "QNN refuses a dilated convolution with SAME padding.",
         w.case("Conv", "6,6", 'kernel_shape=[2,2], dilations=[2,2], auto_pad="SAME_UPPER"'),
+    ),
+    Limit(
+        "uneven-pads",
+        w.fused_or_not(w.CONV & w.PADDED & _ONE_WINDOW_OF_THE_INPUTS_SIZE),
+        Effect.WRONG_VALUES,
+        "QNN ignores the padding of a Conv that has one window and an input of its kernel's size.",
+        w.case("Conv", "3,3", "kernel_shape=[3,3], strides=[3,3], pads=[1,1,1,1]"),
+    ),
+    Limit(
+        "uneven-pads",
+        w.one_of("LpPool") & w.PADDED,
+        Effect.WRONG_VALUES,
+        "QNN can get an LpPool with padding wrong.",
+        w.case("LpPool", "9", "kernel_shape=[4], pads=[0,2]"),
     ),
     Limit(
         "pad-exceeds-kernel",
