@@ -8,16 +8,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
 from onnxpad._export.subject import Subject
-from onnxpad._meaning.pad import LONGEST
+from onnxpad._meaning.pad import LONGEST, Array
 from onnxpad._report import OnnxPadError, printable
 
 Lengths = tuple[int, ...]
 """One for each variable."""
+
+_DRAWS = 4096
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,20 @@ class Axes:
             taken.append((leaf, variable.example))
         return [tuple(group) for group in found.values()]
 
+    def candidates(self, first: Sequence[Lengths]) -> Array:
+        """`first`, and then sizes within the ranges: each length of an axis, and random ones."""
+        rng, groups, count = np.random.default_rng(0), self.groups(), len(self.variables)
+        group_of = [next(g for g, group in enumerate(groups) if i in group) for i in range(count)]
+        runs = np.arange(1, _DRAWS + 1)[:, None], np.floor(2 ** rng.uniform(12, 24, (_DRAWS, 1)))
+        masks = (*(np.equal(group_of, g) for g in range(len(groups))), True)
+        parts = [np.where(mask, run, self.example) for mask in masks for run in runs]
+        for most in (16, 128, 128, 128, 1024):
+            parts.append(rng.integers(1, most + 1, (_DRAWS, len(groups)))[:, group_of])
+        lows, highs = zip(*((max(v.low, 1), v.high) for v in self.variables), strict=True)
+        sizes = np.unique(np.concatenate(parts).clip(lows, highs).astype(np.int64), axis=0)
+        is_new = (sizes[:, None] != np.array(first)).any(2).all(1)
+        return np.vstack([first, sizes[is_new & (self.elements(tuple(1.0 * sizes.T)) <= LONGEST)]])
+
     def _add(
         self, leaf: int, axis: int, key: object, span: Any, form: Callable[[int], Any]
     ) -> None:
@@ -140,15 +157,19 @@ class Axes:
 
     def _of_program(self) -> None:
         program = self._subject.module
-        nodes = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
-        given = [node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT]
-        for leaf, x in enumerate(given):
+        for leaf, x in enumerate(user_inputs(program)):
             for axis, size in enumerate(x.shape if isinstance(x, torch.Tensor) else ()):
                 if not isinstance(size, int) and len(size.node.expr.free_symbols) == 1:
                     [symbol] = size.node.expr.free_symbols
                     span = program.range_constraints[symbol]
                     form = sympy.lambdify(symbol, size.node.expr, "math")
                     self._add(leaf, axis, symbol, (span.lower, span.upper), form)
+
+
+def user_inputs(program: Any) -> list[Any]:
+    """The stand-in that an ExportedProgram has for each leaf of its inputs."""
+    nodes = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
+    return [node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT]
 
 
 def _paired(given: Any, spec: Any) -> Iterator[tuple[torch.Tensor, Any]]:

@@ -14,7 +14,7 @@ from onnxpad._export.subject import Subject
 from onnxpad._export.thaw.proof import Thaw, covering
 from onnxpad._export.watch import Event, Key, Watch
 
-_FROZEN = ("branch", "number", "key")
+_FROZEN = ("branch", "number", "key", "count")
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,10 @@ class Blame:
 
     @property
     def words(self) -> str:
-        if self.line is None:
-            return ""
-        text = self.line.text
+        text = self.line and self.line.text
         why = self.why if text else "its source is not there"
-        said = f" {self.line}{text and f' (`{text}`)'} was frozen at the example"
-        return f"{said}, and could not be thawed: {why}." if why else f"{said}."
+        said = f"{self.line}{text and f' (`{text}`)'} was frozen at the example"
+        return f"{said}, and could not be thawed: {why}" if why else said
 
 
 class Blamer:
@@ -44,6 +42,7 @@ class Blamer:
     def __init__(self, subject: Subject, samples: Samples, thaw: Thaw, traced: Lengths) -> None:
         self._subject, self._samples, self._thaw, self._traced = subject, samples, thaw, traced
         self._runs: dict[Lengths, dict[Key, Event]] = {}
+        self._calling: set[Line] = set()
 
     def __call__(self, sample: Sample) -> Blame:
         old, new = self._events([self._traced, sample.lengths])
@@ -51,31 +50,27 @@ class Blamer:
         borders = [key for key in differing if key.kind == "border" and not sample.is_degenerate]
         frozen = [key for key in differing if key.kind in _FROZEN and key in old and key in new]
         owners = {key.owner for key in borders}
-        key = next(
-            (k for k in (*(k for k in frozen if k.owner in owners), *frozen, *borders)), None
-        )
+        key = next(iter([k for k in frozen if k.owner in owners] or frozen or borders), None)
         return self._blame(key.line, is_padding=bool(borders)) if key else Blame(False)
 
     def unproved(self, frozen: Frozen) -> Iterator[Blame]:
-        """The frozen lines that no comparison of the file with the module can vouch for.
+        """Yield the frozen lines that are not known to be harmless.
 
-        A branch is vouched for if both its sides were run. A number never is, since what the code
-        goes on to do with it cannot be seen.
+        No run vouches for one: what lies beyond it may use the size again, in any way.
         """
         sizes = [self._traced, *(sample.lengths for sample in covering(self._samples.taken))]
-        runs = self._events([*sizes, *self._samples.refused])
-        outcomes: dict[Key, set[object]] = {}
-        for key, event in (pair for run in runs for pair in run.items()):
-            if key.kind in _FROZEN:
-                outcomes.setdefault(key, set()).add(event.outcome)
-        accepted = runs[: len(sizes)]
-        are_open = [k for k in outcomes if any(k in run and run[k].is_open for run in accepted)]
-        unsettled = [key for key in are_open if key.kind != "branch" or len(outcomes[key]) < 2]
-        settled = {key.line for key in are_open} - {key.line for key in unsettled}
-        lines = [*frozen.numbers, *(line for line in frozen.branches if line not in settled)]
-        # The tracer saw neither a hash, nor what lies off its path.
-        lines += (key.line for key in unsettled if key.kind == "key" or key not in runs[0])
-        return (self._blame(line) for line in dict.fromkeys(lines) if not line.only_raises)
+        traced, *others = self._events(sizes)
+        branches = [key for key in traced if key.kind == "branch"]
+        fixed = {key.line for key in branches} - {k.line for k in branches if traced[k].is_open}
+        lines = [*frozen.numbers, *(line for line in frozen.branches if line not in fixed)]
+        for key, event in traced.items():  # no exporter tells of these
+            has_changed = any(run.get(key, event) != event for run in others)
+            if (key.kind == "key" and event.is_open) or (key.kind == "count" and has_changed):
+                lines.append(key.line)
+        yield from (self._blame(line) for line in lines if not line.only_raises)
+        for line in sorted(self._calling) if self._samples.axes.variables else ():
+            if line.is_caught:
+                yield Blame(False, line, "the module goes on if it raises")
 
     def _blame(self, line: Line, *, is_padding: bool = False) -> Blame:
         left = [d for d in self._thaw.left if d.line.file == line.file]
@@ -90,6 +85,7 @@ class Blamer:
                     with contextlib.suppress(Exception):  # what came before a failure still tells
                         self._subject(self._samples.axes.inputs(lengths), watch)
                     self._runs[lengths] = watch.events
+                    self._calling |= watch.calling
         return [self._runs[lengths] for lengths in sizes]
 
 

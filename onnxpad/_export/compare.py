@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 import torch
 
 from onnxpad import _findings as kinds
+from onnxpad._analysis.turns import first_rounded_size
 from onnxpad._analysis.values import Facts
 from onnxpad._compare.compare import Outputs, Truth, compare
 from onnxpad._compare.inputs import Feeds, shapes_of
 from onnxpad._compare.machines import Machines
 from onnxpad._compare.outcome import Crashed, Failure, NotRun, Outcome, Refused
+from onnxpad._export.assumptions import Assumptions
 from onnxpad._export.axes import Axes, Lengths
 from onnxpad._export.blame import Blame, Blamer
 from onnxpad._export.frozen import Frozen
-from onnxpad._export.guards import Guard, Guards, Unreadable
 from onnxpad._export.samples import Sample, Samples
 from onnxpad._export.subject import Subject, as_array, like
 from onnxpad._export.thaw.proof import covering
@@ -32,7 +32,6 @@ from onnxpad._verify.reference import Reference
 
 _FAINT = 1e-30  # below this, float32 has too few bits left to compare
 _MOST_BLAMED = 6
-_MOST_FOR_GUARDS = 36  # sizes
 
 Run = Callable[[Lengths], Outputs | Refused | Crashed]
 
@@ -58,72 +57,51 @@ class Comparison:
     ) -> None:
         self._subject, self._axes, self._samples, self._machines = subject, axes, samples, machines
         self._runtime = DEFAULT
-        self._refusals: dict[Lengths, Guard] = {}
+        self._assumed = Assumptions(samples) if samples.taken and axes.variables else None
 
     def __call__(self, path: Path, blame: Blamer, frozen: Frozen) -> Verdict:
-        taken = self._samples.taken
-        if not taken:
+        if not (taken := self._samples.taken):
             reason = self._samples.refused[self._axes.example]
-            return self._verdict("not compared", f"the module does not run: {reason}")
-        gap = self._try_past_the_guards(frozen.program)
+            return self._withheld(f"the module does not run: {reason}")
+        doubt = None
+        if self._assumed and frozen.program is not None:
+            doubt = self._assumed.of_torch(frozen.program, is_given=self._subject.is_program)
         try:
             if self._machines is None:
                 raise OnnxPadError("verification is off")
-            verdict = self._ran(self._machines, path, blame)
+            verdict, is_run = self._ran(self._machines, path, blame), True
         except OnnxPadError as reason:
             blamed = ((sample, blame(sample)) for sample in covering(taken)[1:])
             how = "takes another path than the one that was traced"
             found = [self._finding(s, b, f"The module {how}") for s, b in blamed if b.is_padding]
-            found = found[:1] or [*self._of_a_program(None)]
-            return self._verdict("not compared", str(reason), found)
-        if verdict.step.status != "verified":
-            return verdict
-        if unproved := next(blame.unproved(frozen), None) if self._axes.variables else None:
-            gap = f"{unproved.words.strip().rstrip('.')}, and no run shows that to be harmless"
-        return (
-            self._verdict("not compared", f"{verdict.step.detail}, but {gap}") if gap else verdict
-        )
+            if found := found[:1] or [*self._of_a_program(None)]:
+                return self._verdict("not compared", str(reason), found)
+            verdict, is_run = self._withheld(str(reason)), False
+        line = None if verdict.is_explained else next(blame.unproved(frozen), None)
+        if verdict.step.status == "failed":
+            also = [kinds.NOT_VERIFIED(str(line.line), detail=line.words)] if line else []
+            return replace(verdict, findings=(*verdict.findings, *also))
+        if doubt := line.words if line else doubt:
+            detail = f"{verdict.step.detail}, {'but' if is_run else 'and'} {doubt}"
+            return self._withheld(detail, str(line.line) if line else "")
+        return verdict if self._machines else replace(verdict, findings=())
 
-    def _try_past_the_guards(self, program: Any) -> str | None:
-        """Take samples at which each of torch's guards fails. Say so if some cannot be had."""
-        if program is None or not self._axes.variables:
-            return None
-        samples, gap = self._samples, None
-        try:
-            guards = Guards(program, self._axes)
-        except Unreadable:
-            return "this release of torch does not show what it has assumed of the sizes"
-        budget = len(samples.taken) + len(samples.refused) + _MOST_FOR_GUARDS
-        for guard, failing in guards.broken():
-            if failing and guards.fails_at(guard, [sample.lengths for sample in samples.taken]):
-                continue
-            # The nearest size may be one at which both sides do the same, or too small to run.
-            chosen = [failing[len(failing) * n // 1000] for n in (0, 3, 30)] if failing else []
-            is_tried = [
-                len(samples.taken) + len(samples.refused) < budget and samples.take(lengths)
-                for lengths in chosen
-            ]
-            refusing = guards.fails_at(guard, list(samples.refused)) if failing else []
-            if self._subject.is_program:
-                self._refusals |= dict.fromkeys(refusing * guard.is_a_remainder, guard)
-            if self._subject.is_program or not (any(is_tried) or refusing):
-                where = f" at {guard.place}" * bool(guard.place)
-                gap = (
-                    gap or f"torch assumed {guard.condition}{where}, and the other side was not run"
-                )
-        return gap
+    def _withheld(self, detail: str, line: str = "") -> Verdict:
+        finding = kinds.NOT_VERIFIED(line, detail=detail.rstrip("."))
+        return self._verdict("not compared", detail, [finding])
 
     def _verdict(
         self, status: Status, detail: str, found: Sequence[Finding] = (), wrong: int = 0
     ) -> Verdict:
-        return Verdict(
-            Verification("module", self._runtime, status, detail.rstrip(".")), (*found,), wrong
-        )
+        step = Verification("module", self._runtime, status, detail.rstrip("."))
+        return Verdict(step, (*found,), wrong)
 
     def _ran(self, machines: Machines, path: Path, blame: Blamer) -> Verdict:
         source = load(path)
         inputs = matched_inputs(self._subject, source.skeleton.graph)
-        reference = Reference(machines, Facts(to_ir(source.skeleton), source.weights))
+        reference = Reference(machines, facts := Facts(to_ir(source.skeleton), source.weights))
+        names = {leaf: value.name for leaf, value in inputs.items()}
+        doubt = self._assumed and self._assumed.of_the_file(facts, names)
         self._runtime, file = reference.name, reference.open(source)
 
         def feeds_at(lengths: Lengths) -> Feeds:
@@ -139,18 +117,14 @@ class Comparison:
             except Exception as error:  # the user's code may refuse an input in any way
                 return Refused(shapes_of(feeds), brief(error))
 
-        def run(lengths: Lengths) -> Outputs | Refused | Crashed:
-            return file(feeds_at(lengths))
-
         def outcome_at(sample: Sample) -> Outcome:
             truth, feeds = Truth(module, file.names), feeds_at(sample.lengths)
             truth.remember(feeds, sample.outputs)
             return compare(file, truth, [feeds], reference.tolerance())
 
         example, *others = self._samples.taken
-        if len(file.names) != len(example.outputs) or any(
-            y.dtype.kind not in "fiub" for y in example.outputs
-        ):
+        are_numbers = all(y.dtype.kind in "fiub" for y in example.outputs)
+        if len(file.names) != len(example.outputs) or not are_numbers:
             raise OnnxPadError("the file's outputs cannot be matched with the module's")
         if isinstance(outcome := outcome_at(example), NotRun):
             raise OnnxPadError(outcome.reason)
@@ -163,7 +137,7 @@ class Comparison:
                 failing[sample] = "fails", f" onnxruntime says: {outcome.message}."
             elif isinstance(outcome, Failure):
                 failing[sample] = "gives other results than the module", ""
-        found = [*self._of_a_program(run)]
+        found = [*self._of_a_program(lambda lengths: file(feeds_at(lengths)))]
         blamed = sorted(failing, key=lambda s: self._samples.is_tiny(s.lengths))[:_MOST_BLAMED]
         for sample in blamed:
             how, more = failing[sample]
@@ -172,23 +146,21 @@ class Comparison:
         if found:
             found.sort(key=lambda finding: (finding.severity, finding.code != "frozen-padding"))
             errors = [finding for finding in found if finding.severity == "error"]
-            wrong = max(
-                sum(not self._samples.is_tiny(sample.lengths) for sample in failing), len(errors)
-            )
+            wrong = max(sum(not self._samples.is_tiny(s.lengths) for s in failing), len(errors))
             distinct = {finding.code: finding for finding in reversed(errors or found)}
             verdict = self._verdict("failed", found[0].cause, [*distinct.values()][::-1], wrong)
             return replace(verdict, is_explained=all(blame(sample).line for sample in blamed))
         detail = f"equal within rounding at the example and at {len(others)} other sizes"
-        if gap := self._untried(inputs):
-            return self._verdict("not compared", f"{detail}, but {gap}")
+        if doubt := self._untried(inputs) or doubt or first_rounded_size(facts):
+            return self._withheld(f"{detail}, but {doubt}")
         return self._verdict("verified", detail)
 
     def _untried(self, inputs: Mapping[int, onnx.ValueInfoProto]) -> str | None:
         axes, taken = self._axes, self._samples.taken
         if all(abs(y.astype(float)).max(initial=0) < _FAINT for s in taken for y in s.outputs):
             return "the module's outputs are all but zero, so no border would show"
-        for line, lengths in self._samples.out_of_reach.items():
-            return f"the condition at {line} changes near {self._shapes(lengths)}, which is untried"
+        if line := self._samples.unturned():
+            return f"the condition at {line} turns at some larger size, which is untried"
         varied = {
             (place.leaf, place.axis)
             for place in axes.places
@@ -208,15 +180,14 @@ class Comparison:
         return ", ".join(variable.label for variable, n in pairs if n != variable.example)
 
     def _finding(self, sample: Sample, blame: Blame, what: str, more: str = "") -> Finding:
-        cause = f"{what} on an input of {self._shapes(sample.lengths)}.{blame.words or more}"
-        node = self._changed(sample.lengths)
-        return (kinds.FROZEN_PADDING if blame.is_padding else kinds.EXPORT_DIFFERS)(
-            node, cause=cause
-        )
+        more = f" {blame.words}." if blame.line else more
+        cause = f"{what} on an input of {self._shapes(sample.lengths)}.{more}"
+        kind = kinds.FROZEN_PADDING if blame.is_padding else kinds.EXPORT_DIFFERS
+        return kind(self._changed(sample.lengths), cause=cause)
 
     def _of_a_program(self, run: Run | None) -> Iterator[Finding]:
         """A program has no Python left to ask, but refuses sizes that it was not traced for."""
-        for lengths, guard in self._refusals.items():
+        for lengths, guard in self._assumed.refusals.items() if self._assumed else ():
             is_silent = run is None or isinstance(run(lengths), Sequence)
             kind = kinds.FROZEN_PROGRAM if is_silent else kinds.FROZEN_PROGRAM_REFUSES
             yield kind(self._changed(lengths), shapes=self._shapes(lengths), guard=guard.condition)

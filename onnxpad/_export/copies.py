@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from onnxpad._report import OnnxPadError
+
 _LARGEST_COPIED = 1 << 12  # elements. A layer may update a small parameter, such as a codebook.
 
 
@@ -19,7 +21,10 @@ class Copier:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._layers = list(module.modules()) if isinstance(module, torch.nn.Module) else []
-        weights = (x for layer in self._layers for x in layer.parameters(recurse=False))
+        weights = [x for layer in self._layers for x in layer.parameters(recurse=False)]
+        buffers = [x for layer in self._layers for x in layer.buffers(recurse=False)]
+        if any(map(torch.nn.parameter.is_lazy, weights + buffers)):
+            raise OnnxPadError("A lazy layer has no weights yet. Run the module once first.")
         self._shared: list[Any] = [x for x in weights if x.numel() > _LARGEST_COPIED]
         self._has_looked = False
 
@@ -47,12 +52,8 @@ class Copier:
         try:
             self._copy(value, [*self._shared, *self._layers])
         except Exception:
-            parts = (
-                value.values()
-                if isinstance(value, dict)
-                else getattr(value, "__dict__", {}).values()
-            )
-            parts = value if isinstance(value, list | tuple) else parts
+            members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            parts = value if isinstance(value, list | tuple) else members.values()
             is_opaque = isinstance(value, types.ModuleType)
             inner = [] if is_opaque else [x for part in parts for x in self._uncopyable(part, seen)]
             return inner or [value]
@@ -76,11 +77,9 @@ class Copier:
         """A copy of the function, and each new cell of it with the layer that the old one held."""
         own, closure = {}, []
         for cell in function.__closure__:
-            holds_a_layer = cell != types.CellType() and isinstance(
-                cell.cell_contents, torch.nn.Module
-            )
-            closure.append(types.CellType() if holds_a_layer else cell)
-            if holds_a_layer:
+            closure.append(cell)
+            if cell != types.CellType() and isinstance(cell.cell_contents, torch.nn.Module):
+                closure[-1] = types.CellType()
                 own[id(closure[-1])] = closure[-1], cell.cell_contents
         if not own:
             return function, own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -52,6 +53,7 @@ def best_export(
     """The first export that is right, or else the one that is wrong at the fewest sizes."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_TURN)
+        linecache.checkcache()  # a module may have been edited and reloaded
         stack.enter_context(any_rank_for(torchscript=not subject.dynamo))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         machines = stack.enter_context(Machines([REFERENCE])) if verify else None
@@ -73,12 +75,9 @@ def best_export(
                 continue
             report = fix(raw, _with_ranges(ranges, subject, axes, raw))
             progress("Comparing the file with the module")
-            made.append(
-                Attempt(
-                    raw, report, thaw, compare(raw, Blamer(subject, samples, thaw, lengths), frozen)
-                )
-            )
-            if not made[-1].verdict.wrong or made[-1].verdict.is_explained:
+            verdict = compare(raw, Blamer(subject, samples, thaw, lengths), frozen)
+            made.append(Attempt(raw, report, thaw, verdict))
+            if not verdict.wrong or verdict.is_explained:
                 break
         if not made:
             raise errors[-1]

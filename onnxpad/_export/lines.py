@@ -8,6 +8,7 @@ import linecache
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _ON_THE_WAY = (
     _NUMPY,
     *(_TORCH + name for name in ("_tensor", "overrides.py", "__init__.py")),
 )
+_NOT_OF_SIZES = ("AttributeError", "ImportError", "TypeError")
 
 
 class Line(NamedTuple):
@@ -42,7 +44,12 @@ class Line(NamedTuple):
     @property
     def only_raises(self) -> bool:
         """Whether it is the condition of an `assert`, or of an `if` that raises and has no else."""
-        return self.number in _checks("".join(linecache.getlines(self.file)))
+        return self.number in _marked("".join(linecache.getlines(self.file)))[0]
+
+    @property
+    def is_caught(self) -> bool:
+        """Whether the code goes on if this line raises an error that a size can cause."""
+        return self.number in _marked("".join(linecache.getlines(self.file)))[1]
 
 
 def line_of(frame: FrameType) -> Line:
@@ -74,15 +81,28 @@ def caller(*, through_layers: bool = False) -> FrameType | None:
     return frame if is_the_users(frame) else None
 
 
-@functools.lru_cache(maxsize=16)
-def _checks(source: str) -> set[int]:
+@functools.lru_cache(maxsize=64)
+def _marked(source: str) -> tuple[set[int], set[int]]:
+    """The lines of the conditions that only raise, and those whose errors are caught."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # the file has changed since it was imported
-        return set()
+        return set(), set()
     tests = [node.test for node in nodes if isinstance(node, ast.Assert)]
     branches = (node for node in nodes if isinstance(node, ast.If) and not node.orelse)
     tests += (node.test for node in branches if isinstance(node.body[0], ast.Raise))
-    return {n for test in tests for n in range(test.lineno, (test.end_lineno or 0) + 1)}
+    blocks = (node for node in nodes if isinstance(node, ast.Try | ast.With) and _goes_on(node))
+    return _numbers(tests), _numbers(line for block in blocks for line in block.body)
+
+
+def _goes_on(block: ast.Try | ast.With) -> bool:
+    if isinstance(block, ast.With):
+        return any("suppress(" in ast.unparse(item) for item in block.items)
+    kinds = (each.type for each in block.handlers if not isinstance(each.body[-1], ast.Raise))
+    return any(not kind or ast.unparse(kind) not in _NOT_OF_SIZES for kind in kinds)
+
+
+def _numbers(nodes: Iterable[ast.expr | ast.stmt]) -> set[int]:
+    return {n for node in nodes for n in range(node.lineno, (node.end_lineno or 0) + 1)}

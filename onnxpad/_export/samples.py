@@ -1,7 +1,7 @@
 """Runs the module at the sizes that can show a frozen export, and keeps what it gave.
 
-These are a standard set (near, round, tiny, large and swapped), and then a size on the other side
-of each condition that the module's code has asked about.
+These are a standard set (near, round, tiny, large and swapped), a size on the other side of each
+condition that the module's code has asked about, and sizes around each constant in that code.
 """
 
 from __future__ import annotations
@@ -47,24 +47,22 @@ class Sample:
 
 
 class Samples:
-    """`taken` begins with the example, unless the module refuses even that.
-
-    `out_of_reach` holds the conditions that seem to change only at a size too large to try.
-    """
+    """`taken` begins with the example, unless the module refuses even that."""
 
     def __init__(self, subject: Subject, axes: Axes, progress: Progress) -> None:
         self._subject, self.axes, self._progress = subject, axes, progress
         self.taken: list[Sample] = []
         self.refused: dict[Lengths, str] = {}
-        self.out_of_reach: dict[Line, Lengths] = {}
         self._events: dict[Key, list[Event]] = defaultdict(list)
         self._groups, self._empties = axes.groups(), 0
-        self._try(axes.example)
+        self._constants: set[int] = set()
+        self.take(axes.example)
         if self.taken and axes.variables:
             for lengths in sorted(self._standard(), key=axes.elements):
-                self._try(lengths)
+                self.take(lengths)
             self._seek()
             self._scan()
+            self._try_the_constants()
 
     @functools.cached_property
     def size_bounds(self) -> SizeBounds:
@@ -96,14 +94,8 @@ class Samples:
         # Sizes grow with the inputs, so the smallest and the largest input bound them.
         has_least = tuple(max(v.low, 1) for v in variables) in seen
         has_most = tuple(v.high for v in variables) in seen
-        return Bounds(
-            min(sizes) if has_least else min(*sizes, 1), max(sizes) if has_most else math.inf
-        )
-
-    def take(self, lengths: Lengths) -> bool:
-        """Run the module at one more size. Returns whether it has been run there, or refuses it."""
-        self._try(lengths)
-        return self._is_known(lengths)
+        least = min(sizes) if has_least else min(*sizes, 1)
+        return Bounds(least, max(sizes) if has_most else math.inf)
 
     def is_tiny(self, lengths: Lengths) -> bool:
         return any(2 * n <= m for n, m in zip(lengths, self.axes.example, strict=True))
@@ -142,7 +134,7 @@ class Samples:
         yield within(4 * n + 1 if n > 4 else n for n in example)
         if all(v.high < LONGEST for v in variables):
             yield within(v.high for v in variables)
-        for group in self._groups if self._is_cheap else ():
+        for group in self._groups if self.taken[0].work * 100 < _MOST_WORK else ():
             yield within(n + 1009 * (i in group) for i, n in enumerate(example))
         if len(self._groups) > 1:
             first, second = self._groups[-2:]
@@ -150,25 +142,35 @@ class Samples:
             yield within(example[swap.get(i, i)] for i in range(len(example)))
 
     def _seek(self) -> None:
-        most = len(self.taken) + len(self.refused) + _MOST_SOUGHT
-        for step in range(_MOST_STEPS):
-            for key in [key for key in self._events if key.kind in ("test", "remainder")]:
-                events = self._events[key]
-                has_changed = len({event.outcome for event in events}) > 1
-                # At the very threshold, `if n < 512` pads by nothing whichever way it goes.
-                is_passed = len({event.value > 0 for event in events if event.value}) > 1
-                if has_changed and (is_passed or step or key.kind == "remainder"):
-                    continue
-                if (lengths := self._aim(key, step)) is None or self._is_known(lengths):
-                    continue
-                if len(self.taken) + len(self.refused) < most and self._fits(lengths):
-                    self._try(lengths)
-                elif key.kind == "test" and not has_changed:
-                    self.out_of_reach.setdefault(key.line, lengths)
+        """Go past the threshold of each test, as if its value grew evenly with an axis."""
+        most, example = len(self.taken) + len(self.refused) + _MOST_SOUGHT, self.axes.example
+        for step, key, group in itertools.product((1, 2, 3), [*self._events], self._groups):
+            rest = [i for i in range(len(example)) if i not in group]
+            points = sorted(
+                (sample.lengths[group[0]], sample.events[key].value)
+                for sample in (self.taken if key.kind == "test" else ())
+                if key in sample.events and all(sample.lengths[i] == example[i] for i in rest)
+            )
+            # At the very threshold, `if n < 512` pads by nothing whichever way it goes.
+            if len({value > 0 for _, value in points if value}) == 1 and (slope := _slope(points)):
+                n, value = min(points, key=lambda point: abs(point[1]))
+                onwards = -sum(value for _, value in points) / slope
+                beyond = math.copysign(step * max(1 / abs(slope), 1), onwards)
+                for length in (n - value / slope, n - value / slope + beyond):
+                    if len(self.taken) + len(self.refused) < most:
+                        self.take(self._with(group, round(length)))
 
-    @property
-    def _is_cheap(self) -> bool:
-        return self.taken[0].work * 100 < _MOST_WORK
+    def _with(self, group: Sequence[int], length: int) -> Lengths:
+        return tuple(length if i in group else n for i, n in enumerate(self.axes.example))
+
+    def unturned(self) -> Line | None:
+        """A test that is nearest to turning at the largest size, and has not turned."""
+        for key in filter(self._is_one_sided, self._events):
+            having = sorted((s for s in self.taken if key in s.events), key=lambda s: s.largest)
+            gaps = [abs(sample.events[key].value) for sample in having]
+            if gaps[-1] == min(gaps) < gaps[len(gaps) // 2]:
+                return key.line
+        return None
 
     def _scan(self) -> None:
         """Look near the sizes that reach a test which has had only one outcome.
@@ -185,7 +187,7 @@ class Samples:
                 for lengths in self._around(base.lengths):
                     if work > _MOST_WORK:
                         return
-                    if lengths in tried or self._is_known(lengths) or not self._fits(lengths):
+                    if lengths in tried or self.is_known(lengths) or not self._fits(lengths):
                         continue
                     tried.add(lengths)
                     sample = self._run(lengths)
@@ -198,6 +200,16 @@ class Samples:
                             nearest, gap = sample, abs(event.value)
                 if nearest:
                     self._keep(nearest)
+
+    def _try_the_constants(self) -> None:
+        work = 0
+        for n in sorted(m for c in self._constants if c > 3 for m in (c, c + 1, 2 * c + 1)):
+            for group in self._groups:
+                lengths = self._with(group, n)
+                growth = self.axes.elements(lengths) / max(self.axes.elements(self.axes.example), 1)
+                work += max(self.taken[0].work, int(self.taken[0].largest * growth))
+                if work < _MOST_WORK:
+                    self.take(lengths)
 
     def _is_one_sided(self, key: Key) -> bool:
         """Whether it is a test that follows from a dynamic size, and has had one outcome."""
@@ -214,44 +226,7 @@ class Samples:
                 if self.axes.allows(lengths):
                     yield lengths
 
-    def _aim(self, key: Key, step: int) -> Lengths | None:
-        """Where the condition's value should reach its goal, if it grows evenly with an axis.
-
-        A test is aimed past its goal at every other step, and at it in between.
-        """
-        example = self.axes.example
-        for group in (*self._groups, tuple(range(len(example)))):
-
-            def at(length: int, group: Sequence[int] = group) -> Lengths:
-                return tuple(length if i in group else n for i, n in enumerate(example))
-
-            others = [i for i in range(len(example)) if i not in group]
-            points = sorted(
-                (sample.lengths[group[0]], sample.events[key].value, sample.events[key].goal)
-                for sample in self.taken
-                if key in sample.events and all(sample.lengths[i] == example[i] for i in others)
-            )
-            if not (slope := _slope(points)):
-                continue
-            n, value, goal = min(
-                points, key=lambda p: (abs(p[2] - p[1]), (p[1] - p[2]) * slope * p[0])
-            )
-            distance = (goal - value) / slope
-            if key.kind == "test" and not step % 2:
-                onwards = (goal - max((point[1] for point in points), key=abs)) / slope
-                distance += math.copysign(max(1 / abs(slope), 1) * (step + 1), onwards)
-            variable = self.axes.variables[group[0]]
-            length = min(max(n + round(distance), variable.low, 1), variable.high)
-            if abs(length - n) < abs(goal - value) / abs(slope) / 2:
-                continue  # it lies far outside the range
-            for refused in (each[group[0]] for each in self.refused if each == at(each[group[0]])):
-                if min(n, length) <= refused <= max(n, length):
-                    length = (n + refused) // 2
-            if self.axes.allows(at(length)):
-                return at(length)
-        return None
-
-    def _is_known(self, lengths: Lengths) -> bool:
+    def is_known(self, lengths: Lengths) -> bool:
         return lengths in self.refused or any(s.lengths == lengths for s in self.taken)
 
     def _fits(self, lengths: Lengths) -> bool:
@@ -272,8 +247,9 @@ class Samples:
         quickest = min(sample.seconds for sample in self.taken)  # what no size accounts for
         return is_small and (last.seconds - quickest) * growth <= _MOST_SECONDS
 
-    def _try(self, lengths: Lengths) -> None:
-        if not self._is_known(lengths) and self._fits(lengths):
+    def take(self, lengths: Lengths) -> None:
+        """Run the module at one more size, unless that is out of range or too large."""
+        if self.axes.allows(lengths) and not self.is_known(lengths) and self._fits(lengths):
             self._progress(f"Running the module at size {len(self.taken) + len(self.refused) + 1}")
             if isinstance(sample := self._run(lengths), Sample):
                 self._keep(sample)
@@ -288,6 +264,7 @@ class Samples:
         except Exception as error:  # the user's code may refuse a size in any way
             return brief(error)
         seconds = time.process_time() - start
+        self._constants |= watch.constants
         self._empties = self._empties if self.taken else watch.empties
         is_degenerate = watch.empties > self._empties and self.is_tiny(lengths)
         seen = watch.events, watch.largest, seconds, is_degenerate, watch.reads, watch.work
@@ -295,13 +272,14 @@ class Samples:
 
     def _keep(self, sample: Sample) -> None:
         self.taken.append(sample)
+        vars(self).pop("size_bounds", None)
         for key, event in sample.events.items():
             self._events[key].append(event)
 
 
-def _slope(points: Sequence[tuple[int, float, float]]) -> float:
+def _slope(points: Sequence[tuple[int, float]]) -> float:
     """Of the values by length, without a level stretch at either end. 0 if they go both ways."""
-    values = [value for _, value, _ in points]
+    values = [value for _, value in points]
     rise = values[-1] - values[0] if values else 0
     if not 0 < abs(rise) < math.inf or values != sorted(values, reverse=rise < 0):
         return 0

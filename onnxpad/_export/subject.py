@@ -33,9 +33,7 @@ class Subject:
             args, kwargs = module.example_inputs or ((), {})
         self.has_python = not (scripted or self.is_program)
         self.function: Any = module if scripted else getattr(module, "forward", module)
-        known = (
-            [] if self.is_program or scripted else [*inspect.signature(self.function).parameters]
-        )
+        known = [*inspect.signature(self.function).parameters] if self.has_python else []
         if not self.dynamo:
             if args and isinstance(args[-1], dict) and not kwargs:  # its way to pass keywords
                 args, kwargs = args[:-1], args[-1]

@@ -26,22 +26,10 @@ _TO_PYTHON = "__int__ __float__ __index__ item tolist numpy __array__ __format__
 _OF_THE_LAYOUT = ("stride", "storage_offset", "nbytes")
 _CONVERSIONS = {*_TO_PYTHON, *_OF_THE_LAYOUT, "__bool__", "__len__", "__iter__"}
 _CONVERSIONS |= {"tensor", "as_tensor"}
-_NAMES = {
-    "div": "truediv",
-    "true_divide": "truediv",
-    "floor_divide": "floordiv",
-    "remainder": "mod",
-    "maximum": "max",
-    "minimum": "min",
-    "logical_not": "not",
-    "or": "max",
-    "and": "min",
-    "long": "trunc",
-    "int": "trunc",
-    "double": "same",
-    "float": "same",
-    "clone": "same",
-}
+_NAMES = {"div": "truediv", "true_divide": "truediv", "floor_divide": "floordiv"}
+_NAMES |= {"remainder": "mod", "maximum": "max", "minimum": "min", "long": "trunc", "int": "trunc"}
+_NAMES |= {"logical_not": "not", "or": "max", "and": "min"}
+_NAMES |= dict.fromkeys(("double", "float", "clone"), "same")
 _CALL = compile("onnxpad_call()", __file__, "eval")
 _ROUNDINGS = ("ceil", "floor", "round", "trunc")
 
@@ -64,6 +52,14 @@ class Trace(TorchFunctionMode):
         attributes = (x for layer in module.modules() for x in vars(layer).values())
         for x in (*module.parameters(), *module.buffers(), *filter(torch.is_tensor, attributes)):
             self._constants[x] = True
+        # The exporter reads the state after the run, which may have written to it in place.
+        state = [(x, x.clone()) for x in self._constants if not isinstance(x, torch.nn.Parameter)]
+
+        def restore(saved: Any) -> None:
+            for x, before in saved:
+                x.data = before
+
+        module.register_forward_hook(lambda *_: self._untraced(restore, state))
 
     def __torch_function__(
         self,
@@ -75,9 +71,8 @@ class Trace(TorchFunctionMode):
         if not torch._C._is_tracing():
             return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        name = (
-            getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
-        )
+        if name == "__get__":  # a property
+            name = getattr(getattr(func, "__self__", None), "__name__", "")
         given = [tuple(x) if isinstance(x, torch.Size) else x for x in args]
         tensors = [x for x in _pytree.tree_leaves((given, kwargs)) if torch.is_tensor(x)]
         self._note_conversion(name, tensors)
@@ -104,8 +99,8 @@ class Trace(TorchFunctionMode):
                 self._bounds.pop(y, None)
         return result
 
-    def _untraced(self, function: Callable[[Any], Any], x: torch.Tensor) -> Any:
-        """Read a tensor without the tracer's warning."""
+    def _untraced(self, function: Callable[[Any], Any], x: Any) -> Any:
+        """Call the function where the tracer does not see it, and does not warn."""
         state = self._get_state()
         self._set_state(None)
         try:
@@ -125,11 +120,8 @@ class Trace(TorchFunctionMode):
         return found
 
     def _note_conversion(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
-        if (
-            name not in _CONVERSIONS
-            or all(map(self._is_constant, tensors))
-            or not (frame := caller())
-        ):
+        is_frozen = name in _CONVERSIONS and not all(map(self._is_constant, tensors))
+        if not is_frozen or not (frame := caller()):
             return
         line, x = line_of(frame), tensors[0]
         if name == "__bool__":
@@ -186,13 +178,7 @@ def _as_an_operator(
     bare = name.strip("_")
     if name in ("__rsub__", "__rdiv__", "__rtruediv__", "__rfloordiv__", "__rmod__"):
         bare, args = bare[1:], args[::-1]
-    elif name.startswith(("__r", "__i")) and bare[1:] in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-    ):
+    elif name.startswith(("__r", "__i")) and bare[1:] in (*doubles.ARITHMETIC, "floordiv"):
         bare = bare[1:]
     return _NAMES.get(bare, bare), args
 

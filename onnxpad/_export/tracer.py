@@ -7,6 +7,7 @@ import importlib.util
 import io
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,9 +57,8 @@ def trace(
             settings[table] = doubles.translations() | (settings.get(table) or {})
             stack.enter_context(noting_symbols(frozen))
         else:
-            stack.enter_context(
-                contextlib.nullcontext() if settings.get("verbose") else _without_log()
-            )
+            if not settings.get("verbose"):
+                stack.enter_context(_without_log())
             if subject.has_python and isinstance(module, torch.nn.Module):
                 stack.enter_context(Trace(module, known, frozen))
         try:
@@ -97,10 +97,9 @@ def _short(error: BaseException) -> ExportError:
 
 def _place(error: BaseException) -> str:
     """The last line of the user's code that the error passed through."""
-    found, trace = "", error.__traceback__
-    while trace is not None:
-        package = str(trace.tb_frame.f_globals.get("__name__")).partition(".")[0]
+    found = ""
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in ("torch", "onnxpad", "onnxscript", "onnx_ir", "sympy", "contextlib"):
-            found = f", at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
-        trace = trace.tb_next
+            found = f", at {frame.f_code.co_filename}:{number}"
     return found

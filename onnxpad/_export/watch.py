@@ -3,7 +3,7 @@
 Sizes are handed out as `Size`, an int that stays one through arithmetic, knows its bounds, and
 notes every comparison and remainder with the line that asked for it:
 
-    if x.shape[1] < 512:    ->    Event(value=16 - 512, goal=0, outcome=True)
+    if x.shape[1] < 512:    ->    Event(value=16 - 512, outcome=True)
 
 It needs no source, and sees the same under either exporter.
 """
@@ -23,21 +23,26 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
 from onnxpad._export import bounds
 from onnxpad._export.bounds import ANY, ANY_LENGTH, Bounds
 from onnxpad._export.lines import Line, caller, is_the_users, line_of, owner_of
+from onnxpad._export.subject import Subject
 from onnxpad.torch._pad import PADS
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 _CALL = 5000  # a call of torch's takes about as long as making this many elements
+_SIZED_BY_DATA = "nonzero argwhere masked_select unique unique_consecutive bincount".split()
 _BORDERS = ("cat", "concat", "concatenate", "narrow", "index_select", "__setitem__")
 
-Kind = Literal["test", "remainder", "branch", "number", "key", "border"]
+Kind = Literal["test", "remainder", "branch", "number", "key", "count", "border"]
 """What an event is.
 
 - test, remainder: a comparison, or a `%`. These guide the search for sizes.
 - branch, number, key: Python took a plain truth, number or hash, which a tracer would keep.
+  A tensor whose size the data decides counts as a key too.
+- count: a call gave this many tensors, or dropped axes down to this rank.
 - border: a pad, a crop or a join. The outcome is those of its amounts that are plain.
 """
 
@@ -53,11 +58,10 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Event:
-    """The outcome may change where `value` reaches `goal`. It `is_open` unless bounds fix it."""
+    """The outcome may change where `value` reaches 0. It `is_open` unless bounds fix it."""
 
     outcome: object
     value: float = 0
-    goal: float = 0
     is_open: bool = field(default=True, compare=False)
 
 
@@ -159,12 +163,9 @@ def _arithmetic(function: Callable[..., Any], *, is_reversed: bool = False) -> C
             _note("test", Event(is_negative, numbers[0] + 1))
             _note("key", Event(is_negative))
         if function in (operator.mod, divmod):
-            rest = -numbers[0] % numbers[1]
-            _note("remainder", Event(not rest, numbers[0], numbers[0] + rest))
+            _note("remainder", Event(not numbers[0] % numbers[1]))
         if function is divmod:
-            return tuple(
-                computed(*pair, *operands) for pair in zip(result, ("floordiv", "mod"), strict=True)
-            )
+            return computed(result[0], "floordiv", *operands), computed(result[1], "mod", *operands)
         made = computed(result, function.__name__, *operands)
         if function in (math.ceil, math.floor, math.trunc, round):
             _note("number", Event(result, is_open=not bounds_of(made).is_fixed))
@@ -227,6 +228,8 @@ class Watch(TorchFunctionMode):
         self.reads: dict[Read, list[int]] = defaultdict(list)
         self._turns: Counter[object] = Counter()
         self.largest, self.empties, self.work = 1, 0, 0
+        self.constants: set[int] = set()  # those of the user's functions that have called torch
+        self.calling: set[Line] = set()  # every line of the user's that was on the stack then
 
     def __enter__(self) -> Watch:
         self._undo = functools.partial(_WATCH.reset, _WATCH.set(self))
@@ -253,6 +256,13 @@ class Watch(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        self._note_the_stack()
+        given = _pytree.tree_leaves(args[1:]) if name == "__getitem__" else ()
+        if name in _SIZED_BY_DATA or any(getattr(x, "dtype", None) is torch.bool for x in given):
+            self.note("key", Event(None), caller())
+        if name == "squeeze" or type(result) in (tuple, list):
+            count = result.dim() if name == "squeeze" else len(result)
+            self.note("count", Event(count), caller(through_layers=True))
         if func in PADS:
             amounts = args[1] if len(args) > 1 else (kwargs or {}).get("pad", ())
             outcome = tuple(n if type(n) is int else None for n in amounts)
@@ -272,6 +282,16 @@ class Watch(TorchFunctionMode):
                 self.note("number", Event(result, is_open=not made[0].bounds.is_fixed), frame)
             return torch.Size(made) if isinstance(result, torch.Size) else made[0]
         return result
+
+    def _note_the_stack(self) -> None:
+        frame: FrameType | None = sys._getframe(2)
+        while frame and frame.f_code is not Subject.__call__.__code__:
+            if is_the_users(frame) and (line := line_of(frame)) not in self.calling:
+                self.calling.add(line)
+                for each in frame.f_code.co_consts:
+                    listed = each if isinstance(each, tuple | frozenset) else [each]
+                    self.constants.update(n for n in listed if type(n) is int)
+            frame = frame.f_back
 
     def _size(self, frame: FrameType | None, axis: int, size: int) -> Any:
         if frame is None:

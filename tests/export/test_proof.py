@@ -1,6 +1,8 @@
 """A file is verified only if nothing that the exporter froze can turn unseen."""
 
 import io
+import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -35,11 +37,127 @@ def by_the_data(x):
     return x * 2 if x.max() > 100 else x + 1
 
 
-@pytest.mark.parametrize("function", [in_chunks, by_a_table, by_a_string, by_the_data])
-def test_an_idiom_that_is_not_thawed_is_named_and_not_verified(function):
+def in_far_chunks(x):
+    return torch.cat([x[:, i : i + 10**9] + 1 for i in range(0, x.shape[1], 10**9)], 1)
+
+
+def by_a_far_table(x):
+    return F.pad(x, (0, {10**9: 3}.get(x.shape[1], 0))) + 1
+
+
+def with_an_arm_that_is_alike_nearby(x):
+    if x.shape[1] > 40:
+        return x.sin() * (1 + x.shape[1] // 10**9)
+    return x.sin()
+
+
+def with_a_caught_error(x):
+    return or_else(lambda: x + torch.ones(1), x)
+
+
+def or_else(attempt, fallback):
+    try:
+        return attempt()
+    except RuntimeError:
+        return fallback
+
+
+def in_frames(x):
+    frames = F.pad(x, (0, -x.shape[1] % 2048)).reshape(2, -1, 2048)
+    return torch.cat([frame.flip(-1) for frame in frames.unbind(1)], -1)
+
+
+def rolled(x):
+    return x.roll(6, 1)
+
+
+def scaled(x):
+    return F.interpolate(x[None], scale_factor=0.7)
+
+
+def to_a_share(x):
+    return F.interpolate(x[None], scale_factor=0.35, mode="linear", recompute_scale_factor=True)
+
+
+def of_the_positive(x):
+    return x[:, : len(x[0][x[0] > 0])]
+
+
+@pytest.mark.parametrize("function", [in_chunks, by_a_table, in_frames, rolled])
+def test_the_constants_in_the_source_and_in_the_file_are_tried_as_sizes(function):
     _, report = export(function, torch.randn(2, 16), False, dynamic=[1])
+    assert (compared(report), report.ok) == ("failed", False)
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamo"),
+    [
+        *((scaled, True), (scaled, False), (to_a_share, False)),
+        (with_an_arm_that_is_alike_nearby, True),
+    ],
+)
+def test_what_is_not_understood_withholds_the_claim(function, dynamo):
+    with pytest.warns(UserWarning, match="not-verified|export-differs"):
+        _, report = export(function, torch.randn(2, 20), dynamo, dynamic=[1])
+    assert compared(report) != "verified"
+
+
+@pytest.mark.parametrize("function", [lambda x: x[:, : int((x[0] > 0).sum())], of_the_positive])
+def test_a_length_from_the_data_is_not_verified_at_fixed_sizes_either(function):
+    _, report = export(function, torch.randn(2, 16), False)
+    assert (compared(report), codes(report, "warning")) == ("not compared", ["not-verified"])
+
+
+@EXPORTERS
+def test_an_error_that_the_module_catches_is_a_branch(dynamo):
+    _, report = export(with_a_caught_error, torch.randn(2, 16), dynamo, dynamic=[1])
+    [finding] = [f for f in report.findings if f.code == "not-verified"]
+    assert finding.node == f"{__file__}:{or_else.__code__.co_firstlineno + 2}"
+
+
+def test_a_lazy_layer_is_refused_by_name():
+    with pytest.raises(onnxpad.OnnxPadError, match="lazy layer"):
+        export(torch.nn.LazyConv1d(2, 3), torch.randn(1, 2, 8), False)
+
+
+def test_a_script_is_thawed_from_the_source_that_it_now_has(tmp_path):
+    for multiple in (4, 16):
+        (tmp_path / "script.py").write_text(f"""import torch
+def f(x):
+    if x.shape[1] % {multiple}:
+        x = torch.nn.functional.pad(x, (0, {multiple} - x.shape[1] % {multiple}))
+    return x + 1
+if __name__ == "__main__":
+    ready = True
+""")
+        function = runpy.run_path(str(tmp_path / "script.py"))["f"]
+        assert compared(export(function, torch.randn(2, 16), False, dynamic=[1])[1]) == "verified"
+
+
+def test_a_guard_is_named_by_its_line():
+    def longer(x):
+        return x * 2 if x.shape[0] > x.shape[1] else x + 1
+
+    shapes = (dict.fromkeys((0, 1), torch.export.Dim.AUTO),)
+    program = torch.export.export(Calls(longer), (torch.randn(4, 9),), dynamic_shapes=shapes)
+    detail = onnxpad.export(program, verbose=False).report.verification[-1].detail
+    assert detail.endswith(f"{__file__}:{longer.__code__.co_firstlineno + 1}")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(in_far_chunks, by_a_far_table, by_a_string, by_the_data),
+        with_an_arm_that_is_alike_nearby,
+    ],
+)
+def test_an_idiom_that_is_not_thawed_is_named_and_not_verified(function):
+    line = f"{__file__}:{function.__code__.co_firstlineno + 1}"
+    with pytest.warns(UserWarning, match=f"not-verified.*{re.escape(line)}"):
+        _, report = export(function, torch.randn(2, 16), False, dynamic=[1])
     assert compared(report) == "not compared"
-    assert f"{__file__}:{function.__code__.co_firstlineno + 1}" in report.verification[-1].detail
+    assert line in report.verification[-1].detail
+    assert [f.node for f in report.findings if f.severity == "warning"] == [line]
     _, strict = export(function, torch.randn(2, 16), False, dynamic=[1], strict=True)
     assert codes(strict, "error") == ["not-seen"]
 
@@ -129,6 +247,18 @@ def test_state_at_any_depth_stays_as_it_was_and_is_what_the_file_holds(run, dyna
     assert not module.state["layers"][0].tail.any() and module.steps == 0
     assert compared(report) == "verified"
     assert run(model, x=[[5.0]]).tolist() == [[0, 0, 5]]
+
+
+def test_a_buffer_that_is_written_in_place_is_stored_as_it_was(run):
+    class Cached(torch.nn.Module):
+        def forward(self, x):
+            y = torch.cat([self.tail, x], 1)
+            self.tail.copy_(y[:, -2:])
+            return y
+
+    (module := Cached().eval()).register_buffer("tail", torch.zeros(1, 2))
+    model, report = export(module, torch.randn(1, 8), False, dynamic=[1])
+    assert (run(model, x=[[5.0]]).tolist(), compared(report)) == ([[0, 0, 5]], "verified")
 
 
 def test_the_names_in_the_file_are_those_of_stock_torch():

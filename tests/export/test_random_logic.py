@@ -14,6 +14,7 @@ import onnxpad
 
 torch = runtimes.module("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")
+KNOWN = {True: {107: "reported"}, False: {}}  # by `dynamo`, over the whole sweep
 
 
 def is_right(model, function, has_two):
@@ -51,9 +52,9 @@ def outcome(seed, dynamo, folder):
 
 
 @EXPORTERS
-def test_none_is_verified_and_wrong_and_four_in_five_are_right(dynamo, tmp_path):
+def test_each_is_right_but_for_the_known_seeds(dynamo, tmp_path):
     outcomes = {
         seed: outcome(seed, dynamo, tmp_path) for seed in range((15 if dynamo else 40) * SWEEP)
     }
-    assert [seed for seed, each in outcomes.items() if each == "verified and wrong"] == []
-    assert sum(each == "right" for each in outcomes.values()) >= 0.8 * len(outcomes), outcomes
+    known = {seed: each for seed, each in KNOWN[dynamo].items() if seed in outcomes}
+    assert {seed: each for seed, each in outcomes.items() if each != "right"} == known

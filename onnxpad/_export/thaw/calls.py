@@ -103,8 +103,5 @@ def _tensor(*elements: Any, is_list: bool, **named: Any) -> Any:
     if not any(map(torch.is_tensor, elements)):
         return torch.tensor(list(elements) if is_list else elements[0], **named)
     joined = torch.stack([*map(numbers.as_tensor, elements)]) if is_list else elements[0].clone()
-    return (
-        joined.to(**{key: named[key] for key in ("dtype", "device") if key in named})
-        if named
-        else joined
-    )
+    settings = {key: named[key] for key in ("dtype", "device") if key in named}
+    return joined.to(**settings) if named else joined

@@ -104,9 +104,8 @@ class Decisions:
 
     def call(self, decision: Decision, function: Any, /, *given: Any, **named: Any) -> Any:
         given = tuple(tuple(x) if isinstance(x, Generator) else x for x in given)
-        found = (
-            calls.read(function, given, named) if threading.get_ident() == self._thread else None
-        )
+        is_ours = threading.get_ident() == self._thread
+        found = calls.read(function, given, named) if is_ours else None
         if found is None or not self._follows(*found[1]):
             return function(*given, **named)
         ours, operands = found

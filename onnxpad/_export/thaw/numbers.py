@@ -90,11 +90,8 @@ def as_tensor(number: Any) -> torch.Tensor:
     if isinstance(number, torch.SymBool):
         return as_tensor(as_number(number)) != 0
     kind = torch.bool if is_truth(number) else torch.int64
-    return torch.full(
-        (),
-        plain(number),
-        dtype=torch.float64 if isinstance(number, float | torch.SymFloat) else kind,
-    )
+    is_float = isinstance(number, float | torch.SymFloat)
+    return torch.full((), plain(number), dtype=torch.float64 if is_float else kind)
 
 
 def _extreme(name: str, *numbers: Any) -> Any:

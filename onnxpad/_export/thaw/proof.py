@@ -128,15 +128,13 @@ def covering(samples: Sequence[Sample]) -> list[Sample]:
         first = samples[0].events
         return {
             (key.kind, key.line, event == first.get(key))
-            if key.kind in ("number", "key", "border")
+            if key.kind in ("number", "key", "count", "border")
             else (key.kind, key.line, key.turn, event.outcome)
             for key, event in sample.events.items()
         } | {sample is samples[0]}
 
-    chosen, rest = (
-        list(samples[:1]),
-        {sample: shown(sample) for sample in samples[1:] if not sample.is_degenerate},
-    )
+    chosen = list(samples[:1])
+    rest = {sample: shown(sample) for sample in samples[1:] if not sample.is_degenerate}
     covered = shown(samples[0]) if samples else set()
     while rest:
         best = max(rest, key=lambda sample: (len(rest[sample] - covered), -sample.largest))

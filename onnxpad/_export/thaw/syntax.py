@@ -63,10 +63,8 @@ def _codes(file: str, decisions: Decisions, is_watched: bool) -> dict[tuple[obje
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.fix_missing_locations(
-                rewriter.visit(ast.parse("".join(linecache.getlines(file))))
-            )
-            module = compile(tree, file, "exec", dont_inherit=True)
+            tree = rewriter.visit(ast.parse("".join(linecache.getlines(file))))
+            module = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
     except (SyntaxError, RecursionError):  # the file has changed since it was imported
         return {}
     found: list[CodeType] = []
@@ -140,11 +138,8 @@ class _Rewriter(ast.NodeTransformer):
     def _with_one_return(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """`if test: return x` and the lines after it become the two arms of one branch."""
         for at, node in enumerate(block):
-            if (
-                isinstance(node, ast.If)
-                and self._decision(node, "if") in self._thawed
-                and _returns([node])
-            ):
+            is_thawed = isinstance(node, ast.If) and self._decision(node, "if") in self._thawed
+            if is_thawed and _returns([node]):
                 if (body := _as_arms(block[at:])) and _assigned(body) is not None:
                     end = ast.copy_location(ast.Return(ast.Name(_RESULT, ast.Load())), node)
                     return [*block[:at], *body, end]
@@ -152,7 +147,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> Any:
         decision, names = self._decision(node, "if"), _assigned([*node.body, *node.orelse])
-        can_thaw = names and self._outer[-1].isdisjoint(names)
+        can_thaw = decision and names and self._outer[-1].isdisjoint(names)
         if decision is None or decision not in self._thawed or not can_thaw:
             self.generic_visit(node)
             if decision and (can_thaw or _returns([node])):
