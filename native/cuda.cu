@@ -39,7 +39,15 @@ void launch_on_cuda(const Geometry& geometry, const void* input, void* output, c
     launch(kernel, plan, input, output, static_cast<cudaStream_t>(stream));
   });
   if (const cudaError_t error = cudaGetLastError()) {
-    throw std::runtime_error(cudaGetErrorString(error));
+    std::string message = cudaGetErrorString(error);
+    if (error == cudaErrorInsufficientDriver || error == cudaErrorNoKernelImageForDevice ||
+        error == cudaErrorUnsupportedPtxVersion) {
+      message += ". onnxpad's kernel was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                 "." + std::to_string(CUDART_VERSION % 1000 / 10) +
+                 ", which does not suit this driver or GPU. Install onnxpad again with the nvcc of"
+                 " a toolkit that does, and with CUDAARCHS=native";
+    }
+    throw std::runtime_error(message);
   }
 }
 

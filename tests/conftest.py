@@ -2,7 +2,7 @@ import os
 
 import pytest
 import runtimes
-from graphs import feeds_for, parse
+from graphs import SWEEP, feeds_for, parse
 
 import onnxpad
 from onnxpad._meaning import pad
@@ -118,3 +118,10 @@ def _has_blocks():
 @pytest.fixture
 def _needs_onnxruntime(runtime):
     runtime("ort-cpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that are marked `sweep` belong to the full sweep alone."""
+    if SWEEP == 1:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]

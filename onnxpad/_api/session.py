@@ -31,7 +31,8 @@ def session(
         target: ort-cpu, ort-cuda or ort-webgpu.
         options: An `onnxruntime.SessionOptions`. The custom-op library and the WebGPU plugin are
             added to it when they are needed.
-        provider_options: Those of the provider, such as `{"enable_cuda_graph": True}`.
+        provider_options: Those of the provider, such as `{"device_id": 1}`. With
+            `enable_cuda_graph`, bind the inputs and outputs: `run` would give stale outputs.
 
     Raises:
         OnnxPadError: The provider is missing or does not start, or the model does not load.

@@ -21,6 +21,7 @@ class Trait(Enum):
     CONSTANT_DATA = auto()
     QUANTISED = auto()  # its data is integers that stand for floats, or floats from such integers
     SIGNED = auto()  # those integers are int8
+    WIDE = auto()  # they have 16 bits
     RESCALED = auto()  # it leaves with another scale or zero point than it came with, or in float
     NEGATIVE_REMAINDER = auto()  # its amounts hold a remainder like -n % 4 or (4 - n % 4) % 4
     # How a Pad is spelled.
@@ -62,6 +63,7 @@ OF_THE_PLACE = frozenset({Trait.IN_FUNCTION, Trait.MADE_BY_TORCH, Trait.CONSTANT
     Trait.NEGATIVE_REMAINDER,
     Trait.QUANTISED,
     Trait.SIGNED,
+    Trait.WIDE,
     Trait.RESCALED,
 }
 

@@ -36,6 +36,7 @@ from onnxpad._targets import objections_to
 from onnxpad._targets.limit import Effect
 
 WRAP_OPSET = 19
+_LOWEST_FOR_A_DEVICE = 18  # the last before any pool or convolution changed its version
 _MOST_ROUNDS = 8
 
 
@@ -127,7 +128,7 @@ def _opset_on_the_device(current: Survey, goal: Goal) -> int | None:
             sum(objection.limit.effect is Effect.LEAVES_ACCELERATOR for objection in leaving),
         )
 
-    best = min(range(facts.opset, WRAP_OPSET - 1, -1), key=harms, default=facts.opset)
+    best = min(range(facts.opset, _LOWEST_FOR_A_DEVICE - 1, -1), key=harms, default=facts.opset)
     return None if best == facts.opset else best
 
 

@@ -90,6 +90,7 @@ def around(site: Site, facts: Facts) -> Surroundings:
     if quantised := quantised_between(site.source, site.output, facts):
         place[Trait.QUANTISED] = True
         place[Trait.SIGNED] = quantised.before.dtype == np.int8
+        place[Trait.WIDE] = quantised.before.dtype.itemsize > 1
         place[Trait.RESCALED] = quantised.after != quantised.before
     place |= dict.fromkeys(arithmetic.of_place(site.nodes, facts), True)
     traits = frozenset(trait for trait, holds in place.items() if holds)

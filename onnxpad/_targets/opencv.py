@@ -6,6 +6,7 @@ from onnxpad._meaning.op import Trait
 from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import Span, Window
 from onnxpad._targets import conditions as c
+from onnxpad._targets import ort_cpu
 from onnxpad._targets import windows as w
 from onnxpad._targets.cases import (
     CENTRE_CASE,
@@ -60,6 +61,12 @@ _DEPTHWISE_KERNEL = (  # the convolutions that version 4 has a kernel of their o
 _BEGINS_BY_THE_SIZE = w.at_some_lengths(lambda s, n: s.amounts(n)[0] != s.amounts(n + 1)[0])
 
 _LIMITS = (
+    replace(
+        ort_cpu.OUTPUT_PADDING[1],
+        cause="OpenCV 4 refuses an output_padding that is below the dilation but not the stride.",
+        since=None,
+        fixed_in="5",
+    ),
     Limit(
         "unsupported-rank",
         c.PAD & c.rank_above(5),

@@ -152,7 +152,7 @@ _LIMITS = (
         "wrong-concat",
         c.op_is("Concat") & c.BETWEEN_PAIRS & c.SIGNED & ~c.has(Trait.JOINS_A_CONSTANT),
         Effect.WRONG_VALUES,
-        "OpenVINO can get a convolution wrong behind a Concat of int8 tensors.",
+        "On a CPU without AMX, OpenVINO can get a convolution wrong behind an int8 Concat.",
         between_pairs(
             case(
                 "(float[1,8,6,6] x, float[8,8,3,3] w) => (float[?,?,?,?] y)"

@@ -1,6 +1,7 @@
 """onnxruntime's CoreML provider, from its source. Never run.
 
-Its default format is NeuralNetwork. The other, MLProgram, has other limits.
+Its default format is NeuralNetwork. The other, MLProgram, has other limits. Early releases take no
+Gather in it, and there such a form runs on the CPU, as the Pad would.
 """
 
 from onnxpad._meaning.op import Trait
@@ -17,6 +18,7 @@ _ON_A_DYNAMIC_AXIS = When(
     lambda op: op.pad is not None and any(a.size is None for a in op.pad.axes)
 )
 
+_GATHER = c.op_is("Gather")
 _OF_A_VECTOR = c.rank_above(0) & ~c.rank_above(1)
 
 _LIMITS = (
@@ -92,7 +94,21 @@ _LIMITS = (
         "In MLProgram, CoreML's ConvTranspose takes no SAME, output_shape or output_padding.",
         setting="MLProgram",
     ),
-    declined(_SOURCE, OTHER_OPS, "Only Pad, Slice and Concat are known to stay on CoreML."),
+    declined(
+        _SOURCE,
+        (w.CONV | w.TRANSPOSED) & ~w.dimensions(1, 2),
+        "CoreML convolves only one or two axes.",
+    ),
+    declined(
+        _SOURCE,
+        _GATHER & (c.has(Trait.COMPUTED) | c.dtype_outside("float32")),
+        "CoreML is known to gather only float32, by constant indices.",
+    ),
+    declined(
+        _SOURCE,
+        OTHER_OPS & ~_GATHER,
+        "Only Pad, Slice, Concat and Gather are known to stay on CoreML.",
+    ),
 )
 
 RUNTIME = provider("ort-coreml", "onnxruntime, CoreML provider", _LIMITS, "1.26")

@@ -143,6 +143,28 @@ CROPPED_TO_NOTHING = (
 )
 
 # The providers also share the code that reads a convolution's or a pool's attributes.
+_LONG_OUTPUT_PADDING = w.on_any_axis(lambda span, _: span.extra >= span.stride)
+_ITS_CASE = w.case(
+    "ConvTranspose", "4,4", "kernel_shape=[2,2], dilations=[2,2], output_padding=[1,1]"
+)
+OUTPUT_PADDING = (
+    Limit(
+        "output-shape",
+        _LONG_OUTPUT_PADDING,
+        Effect.WRONG_VALUES,
+        "onnxruntime gets a ConvTranspose wrong whose output_padding is not below its stride.",
+        _ITS_CASE,
+        fixed_in="1.30",
+    ),
+    Limit(
+        "output-shape",
+        _LONG_OUTPUT_PADDING,
+        Effect.REFUSED,
+        "onnxruntime refuses an output_padding that is below the dilation but not the stride.",
+        _ITS_CASE,
+        since="1.30",
+    ),
+)
 WINDOWS = (
     Limit(
         "same-padding",
@@ -270,6 +292,7 @@ KERNELS = (
     ),
     EMPTY_WRAP,
     *WINDOWS,
+    *OUTPUT_PADDING,
     *POOLING,
     Limit(
         "oversize-reflect",
@@ -307,6 +330,7 @@ KERNELS = (
 
 _REFLECTS = pad_case("reflect", IMAGE, "0,0,1,1,0,0,1,1")
 _SAME_SCALE = c.BETWEEN_PAIRS & ~c.has(Trait.RESCALED)
+_HAS_A_FASTER_FORM = ~c.has(Trait.WIDE)  # it pads and joins only integers of 8 bits
 
 # The optimiser puts integer kernels in the place of operators between pairs.
 _BETWEEN_PAIRS = (
@@ -326,7 +350,7 @@ _BETWEEN_PAIRS = (
     ),
     Limit(
         "slow-pad",
-        (c.PAD | c.has(Trait.JOINS_A_CONSTANT)) & _SAME_SCALE,
+        (c.PAD | c.has(Trait.JOINS_A_CONSTANT)) & _SAME_SCALE & _HAS_A_FASTER_FORM,
         Effect.SLOW,
         "onnxruntime pads a quantised tensor by way of floats.",
         between_pairs(_REFLECTS),

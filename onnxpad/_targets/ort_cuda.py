@@ -10,7 +10,7 @@ from onnxpad._targets import windows as w
 from onnxpad._targets.cases import IMAGE, pad_case
 from onnxpad._targets.limit import Effect, Limit, Read, Runtime
 
-_REGISTRY = Read("the kernel registry of the onnxruntime-gpu 1.24.4, 1.25.0 and 1.32.0 wheels")
+_REGISTRY = Read("the kernel registry of the onnxruntime-gpu wheels 1.23.2, 1.24.4, 1.25, 1.32")
 _KERNEL = Read("onnxruntime/core/providers/cuda/tensor/pad.cc")
 
 _PAD_TYPES = ("float16", "float32", "float64", "bool", "bfloat16")
@@ -38,6 +38,14 @@ _WINDOWS = (
         "CUDA has no MaxPool from opset 22 on, no LpPool, no integer convolution and no bfloat16 "
         "ConvTranspose.",
         _REGISTRY.with_case(w.case("MaxPool", "6,6", "kernel_shape=[3,3], pads=[1,1,1,1]", 22)),
+    ),
+    Limit(
+        "leaves-accelerator",
+        (w.AVERAGE & c.opset_from(19)) | (w.one_of("Conv") & _AT_22),
+        Effect.LEAVES_ACCELERATOR,
+        "CUDA has no AveragePool from opset 19 on, and no Conv from 22 on.",
+        _REGISTRY.with_case(w.case("Conv", "6,6", "kernel_shape=[3,3], pads=[1,1,1,1]", 22)),
+        fixed_in="1.24",
     ),
     Limit(
         "leaves-accelerator",
@@ -141,6 +149,14 @@ _LIMITS = (
     ),
     Limit(
         "leaves-accelerator",
+        c.op_is("Cast") & c.opset_from(21),
+        Effect.LEAVES_ACCELERATOR,
+        "CUDA has no Cast from opset 21 on.",
+        _REGISTRY,
+        fixed_in="1.24",
+    ),
+    Limit(
+        "leaves-accelerator",
         c.op_is("Slice", "Concat", "Gather", "Expand", "Tile") & c.dtype_in("object"),
         Effect.LEAVES_ACCELERATOR,
         "CUDA does not hold strings.",
@@ -184,7 +200,15 @@ RUNTIME = Runtime(
     "ort-cuda",
     "onnxruntime, CUDA provider",
     "source",
-    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *_LIMITS, *_WINDOWS, *_SLOW),
+    (
+        *ort_cpu.OPTIMISER,
+        ort_cpu.EMPTY_WRAP,
+        *ort_cpu.WINDOWS,
+        *ort_cpu.OUTPUT_PADDING,
+        *_LIMITS,
+        *_WINDOWS,
+        *_SLOW,
+    ),
     oldest="1.20",
     newest="1.32",
     fallback=ort_cpu.FALLBACK,

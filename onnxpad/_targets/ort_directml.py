@@ -3,6 +3,7 @@
 from onnxpad._meaning.pad import Mode
 from onnxpad._meaning.window import POOLS
 from onnxpad._targets import conditions as c
+from onnxpad._targets import windows as w
 from onnxpad._targets.delegating import declined, provider
 from onnxpad._targets.limit import Effect, Limit, Read
 
@@ -20,8 +21,15 @@ _LIMITS = (
     Limit(
         "negative-amounts",
         _ON_GPU & c.NEGATIVE,
-        Effect.WRONG_VALUES,
-        "DirectML gets negative amounts wrong.",
+        Effect.NOT_PORTABLE,
+        "DirectML's own padding has no negative amounts, and its source leaves their result open.",
+        _SOURCE,
+    ),
+    Limit(
+        "ceil-mode",
+        w.DROPS_LAST_WINDOW | (w.OVERHANG & w.COUNTS_PADDING),
+        Effect.NOT_PORTABLE,
+        "Runtimes differ over the window that ceil_mode adds, and DirectML's is not known.",
         _SOURCE,
     ),
     declined(_SOURCE, c.PAD & ~_ON_GPU, "DirectML has no Pad for opset 23 and later."),

@@ -144,7 +144,7 @@ RUNTIME = Runtime(
     "ort-webgpu",
     "onnxruntime, WebGPU provider",
     "measured",
-    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *_LIMITS),
+    (*ort_cpu.OPTIMISER, ort_cpu.EMPTY_WRAP, *ort_cpu.WINDOWS, *ort_cpu.OUTPUT_PADDING, *_LIMITS),
     oldest="1.24",
     newest="1.32",
     fallback=ort_cpu.FALLBACK,

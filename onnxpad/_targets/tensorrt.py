@@ -112,6 +112,13 @@ _LIMITS = (
         ),
     ),
     Limit(
+        "average-divisor",
+        w.OVERHANG & w.COUNTS_PADDING,
+        Effect.NOT_PORTABLE,
+        "TensorRT does not say whether an average counts the overhang that ceil_mode adds.",
+        Read("PaddingMode in NvInfer.h"),
+    ),
+    Limit(
         "output-shape",
         w.OUTPUT_SHAPE & ~w.SAME & w.UNEVEN,
         Effect.WRONG_VALUES,

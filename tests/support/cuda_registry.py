@@ -14,6 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+OPERATORS = """Pad Slice Concat Gather Expand Conv ConvInteger QLinearConv ConvTranspose MaxPool
+    AveragePool LpPool""".split()
+
 
 def build_stand_ins(wheel, folder):
     def readelf(*flags):
@@ -36,9 +39,9 @@ def print_kernels():
     kernels = [
         [k.op_name, *k.version_range, k.type_constraints.get("T") or k.type_constraints.get("T1")]
         for k in _pybind_state.get_all_opkernel_def()
-        if k.provider == "CUDAExecutionProvider" and not k.domain
+        if k.provider == "CUDAExecutionProvider" and not k.domain and k.op_name in OPERATORS
     ]
-    print(json.dumps(kernels))
+    print("[" + ",\n".join(sorted(map(json.dumps, kernels))) + "]")
 
 
 if __name__ == "__main__":

@@ -54,6 +54,8 @@ def environment(name):
         raise NotInstalled(f"{FOLDER / name} does not exist")
     elif (FOLDER / name).is_dir() and not interpreter(name):
         found["PYTHONPATH"] = str(FOLDER / name)
+    if name == "openvino":  # one of its faults is absent with AMX, and its row must be probed
+        found["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
     return found
 
 

@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import onnx
 import pytest
-import runtimes
 from graphs import ROOT, codes, fix, ops
 
 import onnxpad
@@ -40,13 +39,26 @@ def op_of(op_type, opset, dtype):
     return Op(op_type, opset, dtype.name, shape, pad=pad)
 
 
-@pytest.mark.parametrize("release", ["1.24", "1.25", "1.32"])
-def test_the_cuda_rows_match_the_registry_of_the_real_wheel(release):
-    wheel = runtimes.FOLDER / f"ort-cuda@{release}"
-    if not wheel.is_dir():
-        runtimes.missing(f"{wheel} does not exist")
-    script = [sys.executable, ROOT / "tests/support/cuda_registry.py", wheel]
-    kernels = json.loads(subprocess.check_output(script))
+RELEASES = pytest.mark.parametrize("release", ["1.23.2", "1.24.4", "1.25.0", "1.32.0"])
+
+
+def stored_kernels(release):
+    """A release never changes, so its list is stored. The sweep reads it from the wheel again."""
+    return json.loads((ROOT / f"tests/models/cuda_kernels/{release}.json").read_text())
+
+
+@RELEASES
+@pytest.mark.sweep
+def test_the_stored_kernels_are_those_of_the_real_wheel(release, tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
+    subprocess.run([*install, f"onnxruntime-gpu=={release}"], check=True)
+    script = [sys.executable, ROOT / "tests/support/cuda_registry.py", tmp_path]
+    assert json.loads(subprocess.check_output(script)) == stored_kernels(release)
+
+
+@RELEASES
+def test_the_cuda_rows_match_the_kernels_of_each_release(release):
+    kernels = stored_kernels(release)
     target, wrong = Target(RUNTIMES["ort-cuda"], release, only=True), []
     for op_type, opset, dtype in itertools.product(
         (*MOVERS, *window.CONVS, *window.POOLS, "ConvTranspose"),

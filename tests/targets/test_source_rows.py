@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import codes, feeds_for, fix
+from graphs import codes, feeds_for, fix, ops, troubles
 
 import onnxpad
 from onnxpad._compare.definition import Evaluator
@@ -88,3 +88,26 @@ def test_the_cpus_rows_apply_to_a_node_that_falls_to_it():
     old, new = (case("MaxPool", "6,6", attributes, opset).model() for opset in (19, 22))
     assert found(old, "ort-directml") == []
     assert {*found(new, "ort-directml")} == {LEAVES, *found(new, "ort-cpu")} != {LEAVES}
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "sizes", "opset"),
+    [
+        ("ort-cuda@1.23", "AveragePool", "6,6", 19),
+        ("ort-cuda@1.23", "Conv", "6,6", 22),
+        ("ort-coreml", "Conv", "6,6,6", 19),
+    ],
+)
+def test_windows_that_leave_an_accelerator(target, op, sizes, opset):
+    rank = sizes.count(",") + 1
+    model = case(op, sizes, f"kernel_shape={[3] * rank}, pads={[1] * 2 * rank}", opset).model()
+    assert codes(onnxpad.check(model, target=target)) == ["leaves-accelerator"]
+    if "cuda" in target:
+        assert troubles(fix(model, target=target).report) == []
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_every_mode_stays_on_coreml_as_a_gather(mode):
+    model = pad_case(mode, "float[1,3,8,8]", "0,0,1,1,0,0,1,1").model()
+    result = fix(model, target="ort-coreml")
+    assert (set(ops(result.model)), troubles(result.report)) == ({"Gather"}, [])
