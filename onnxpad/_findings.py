@@ -106,6 +106,18 @@ ANSWERS_WHERE_IT_RAISED = Kind(
 NOT_FUSED = Kind(
     "not-fused", "info", "It is not folded into the {op} after it, since {why}.", _NO_ACTION
 )
+EXTREME_FILL = Kind(
+    "extreme-fill",
+    "warning",
+    "This Pad fills with the lowest finite float, and is not folded into the MaxPool after it.",
+    "A quantiser would stretch its scale to that value. Leave this Pad out of the quantisation.",
+)
+LOWEST_FILL_FUSED = Kind(
+    "extreme-fill",
+    "info",
+    "Its fill, the lowest finite float, is now the MaxPool's own padding.",
+    "Only a window at the border that holds nothing but -inf can tell the two apart.",
+)
 KEPT_FOR_EMPTY_INPUT = Kind(
     "kept-for-empty-input",
     "info",
@@ -193,7 +205,7 @@ VERIFICATION_FAILED = Kind(
     "Nothing was written. Please report this, with the model if you can.",
 )
 FAILS_ON_TARGET = Kind(
-    "fails-on-target", "error", "On {runtime}, {detail}.{original}", "{blame}", "measured"
+    "fails-on-target", "error", "On {runtime}, {detail}.{original}", "{blame}{accept}", "measured"
 )
 BLAME_NO_BORDER = "No border was found at fault, so look at the model's other operators."
 BLAME_UNKNOWN = "Not every border could be tried there, so one of those may be at fault."
@@ -201,6 +213,7 @@ BLAME_AN_UNREAD_BORDER = (
     "The wrong values lie at a border. Look at the operators whose borders onnxpad does not "
     "rewrite, such as Resize, GridSample and RoiAlign."
 )
+ACCEPT_IT = " If an error of {:.2g} is of no harm to you, accept it with --tolerance."
 AMBIGUOUS_SIZE = Kind(
     "fails-on-target",
     "warning",
@@ -229,8 +242,12 @@ NOT_SEEN = Kind(
     "not-seen",
     "error",
     "With --strict, everything must be seen to be right, but {why}.",
-    "Install the target or give a --runner, and give inputs with --shape or --input.",
+    "{remedy}",
 )
+VERIFY_IT = "Leave out --no-verify."
+INSTALL_IT = "Install the target, or give a --runner."
+SEE_THE_STEP = "The step that is not compared says why. Remove that cause, or leave out --strict."
+GIVE_INPUTS = "The step that is not compared says why. Inputs from --shape or --input may help."
 OFF_THE_ACCELERATOR = Kind(
     "not-seen",
     "error",
@@ -347,6 +364,12 @@ EXPORT_DIFFERS = Kind(
     "error",
     "{cause} This is not about padding.",
     f"Export at a size like those that you will use, and {_DECLARE}.",
+)
+NOT_VERIFIED = Kind(
+    "not-verified",
+    "warning",
+    "The export is not verified: {detail}.",
+    f"Test the file at the sizes that you will use. If a size is at fault, {_DECLARE}.",
 )
 EXPORT_BROKEN = Kind(
     "export-differs", "error", "On the example, {detail}.", "Do not ship this file."

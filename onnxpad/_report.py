@@ -68,7 +68,10 @@ class Verification:
 
 @dataclass(frozen=True)
 class TargetSummary:
-    """How the model fares on one target. If `seen`, every border has run there."""
+    """How the model fares on one target. If `seen`, every border has run there.
+
+    `codes` are those of its errors.
+    """
 
     target: str
     requested: bool
@@ -76,6 +79,7 @@ class TargetSummary:
     errors: int
     warnings: int
     seen: bool = False
+    codes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Report:
     verification: tuple[Verification, ...] = ()
     output: str | None = None
     windows: dict[str, int] = field(default_factory=dict)
+    tolerance: float | None = None
 
     @property
     def ok(self) -> bool:

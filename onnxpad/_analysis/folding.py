@@ -205,7 +205,9 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "Xor": np.logical_xor,
 }
 
-FOLDABLE = frozenset({*_MOVES, *_ON_CONSTANTS, *_LOGIC, "Mod", "Clip", "Relu", "Cast", "CastLike"})
+FOLDABLE = frozenset(
+    {*_MOVES, *_ON_CONSTANTS, *_LOGIC, "Mod", "Pow", "Clip", "Relu", "Cast", "CastLike"}
+)
 
 
 def fold(
@@ -263,6 +265,12 @@ def _evaluate(
         result = np.asarray(_MOVES[op](first, inputs, attributes))
         return result, dtype
     operands = _present(inputs)
+    if op == "Pow":  # torch writes a shift so. Only a power of two is exact on every runtime.
+        if not all(map(is_constant, operands)) or (first != 2).any():
+            raise Unfoldable
+        if not all(n in range(31) for n in operands[1].flat):
+            raise Unfoldable
+        return np.asarray(first ** operands[1].astype(first.dtype), first.dtype), dtype
     if op in _LOGIC:
         return np.asarray(_LOGIC[op](*operands), bool), ir.DataType.BOOL
     if dtype in INDEX_BITS:

@@ -109,10 +109,15 @@ class Facts:
         """The scale and zero point of a QuantizeLinear or DequantizeLinear node."""
         if node is None or not quantisation.is_of_a_pair(node):
             return None
-        if not self.attributes(node).keys() <= {"axis", "saturate"}:
-            return None
         x, scale, zero = (*self.inputs(node), None, None)[:3]
         dtype = self[x].dtype if node.op_type == DEQUANTISE else ir.DataType.UINT8
+        for name, value in self.attributes(node).items():
+            if name == "output_dtype" and node.op_type == QUANTISE and value in _QUANTISED_TYPES:
+                dtype = ir.DataType(value)
+            elif name in ("output_dtype", "precision") and value == ir.DataType.FLOAT:
+                continue
+            elif name not in ("axis", "saturate") and value != 0:  # 0 is each one's default
+                return None
         return quantisation.read(self[scale], self[zero] if zero else None, dtype, node.domain)
 
     def quantisation_of(self, value: ir.Value) -> Quantisation | None:
@@ -215,6 +220,10 @@ class Facts:
             dtype = params.dtype if node.op_type == QUANTISE else np.dtype(np.float32)
             return [Fact(ir.DataType.from_numpy(dtype), self[node.inputs[0]].dims)]
         inputs = [self[value] if value else None for value in self.inputs(node)]
+        if node.domain and quantisation.is_of_a_pair(node):  # onnx has no schema for it
+            x, scale, zero = (*inputs, None, None)[:3]
+            typed = scale if node.op_type == DEQUANTISE else zero
+            return [Fact(typed.dtype if typed else ir.DataType.UINT8, x.dims if x else None)]
         op, data = operators.as_standard(node)
         known = [self[value] for value in data] if node.domain else [f or _NOTHING for f in inputs]
         if op in sizes.SAME_AS_INPUT and known:
@@ -349,7 +358,13 @@ _ABSENT = Fact(absent=True)
 def axis_name(value: ir.Value, axis: int) -> str:
     """What `--dim` calls an axis of an input: its own name, or else as in x[2]."""
     dim = value.shape[axis] if value.shape else None
-    return str(getattr(dim, "value", None) or f"{value.name}[{axis}]")
+    return dim_name(str(getattr(dim, "value", None) or ""), str(value.name), axis)
+
+
+def dim_name(declared: str, tensor: str, axis: int) -> str:
+    """Exporters write "?" or the like for an axis with no name, and such axes are not one."""
+    is_named = any(c.isalpha() for c in declared) and declared != "None"
+    return declared if is_named else f"{tensor}[{axis}]"
 
 
 def _input(value: ir.Value, ranges: symbols.Ranges) -> Fact:

@@ -63,6 +63,7 @@ def edit(
     runner: RunnerLike | None = None,
     blocked: bool = False,
     strict: bool = False,
+    tolerance: float | None = None,
 ) -> Result:
     """Change what a model does at its borders, and then `fix` the result.
 
@@ -87,6 +88,7 @@ def edit(
         runner=runner,
         blocked=blocked,
         strict=strict,
+        tolerance=tolerance,
     )
     with _progress.shown("Reading the model") as progress:
         return run_edit(model, output, asked, progress, read_edit(mode, axes, multiple))

@@ -27,7 +27,7 @@ from onnxpad._progress import Progress
 from onnxpad._report import OnnxPadError, Report, printable
 from onnxpad._targets import DEFAULT
 
-_OWN = ("frozen-padding", "export-differs", "external-data")
+_OWN = ("frozen-padding", "export-differs", "not-verified", "external-data")
 
 
 def export(
@@ -47,6 +47,7 @@ def export(
     blocked: bool = False,
     strict: bool = False,
     thaw: bool = True,
+    tolerance: float | None = None,
     **torch_options: Any,
 ) -> Result:
     """`torch.onnx.export` with the padding thawed, followed by `fix` and a comparison with torch.
@@ -66,7 +67,7 @@ def export(
         OnnxPadError: An argument cannot be used, torch fails, or the opset cannot be reached.
 
     Warns:
-        UserWarning: For each error finding, and each size at which the file is not the module.
+        UserWarning: For each error finding, and if the file is not verified against the module.
     """
     import onnxpad.torch  # noqa: F401, PLC0415  (it says what to install)
     from onnxpad._export.subject import Subject  # noqa: PLC0415
@@ -84,6 +85,7 @@ def export(
         inputs=inputs,
         blocked=blocked,
         strict=strict,
+        tolerance=tolerance,
     )
     with _progress.shown("Exporting") as progress:
         subject = Subject(module, args, torch_options)
@@ -132,7 +134,8 @@ def _export_and_fix(
         )
         told = (*best.verdict.findings, *on_the_thaw(best.thaw), *best.report.findings)
         if asked.strict and (step := best.verdict.step).status == "not compared":
-            told += (kinds.NOT_SEEN(why=f"the module was not compared: {step.detail}"),)
+            why = f"the module was not compared: {step.detail}"
+            told += (kinds.NOT_SEEN(why=why, remedy=kinds.SEE_THE_STEP),)
         steps = (*best.report.verification, *[best.verdict.step] * asked.verify)
         report = replace(best.report, findings=told, verification=steps, output=None)
         if output is None:

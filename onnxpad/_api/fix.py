@@ -48,13 +48,22 @@ def check(
     verify: bool = True,
     inputs: Mapping[str, Any] | None = None,
     strict: bool = False,
+    tolerance: float | None = None,
 ) -> Report:
     """Report what is wrong with the padding in `model`, and change nothing.
 
     With no `target` and no `runner` the findings cover every target, and `ok` follows ort-cpu.
     With `inputs`, the whole model is run too. The other arguments are those of `fix`.
     """
-    asked = request(target, dims=dims, runner=runner, verify=verify, inputs=inputs, strict=strict)
+    asked = request(
+        target,
+        dims=dims,
+        runner=runner,
+        verify=verify,
+        inputs=inputs,
+        strict=strict,
+        tolerance=tolerance,
+    )
     with _progress.shown("Reading the model") as progress:
         return run_check(model, asked, progress)
 
@@ -73,6 +82,7 @@ def fix(
     runner: RunnerLike | None = None,
     blocked: bool = False,
     strict: bool = False,
+    tolerance: float | None = None,
 ) -> Result:
     """Write all the padding in `model` in the best form for the targets.
 
@@ -90,6 +100,7 @@ def fix(
         runner: `runner(path, feeds) -> outputs`, or a command, that runs a model on your runtime.
         blocked: Write the graph that `session` runs, for onnxruntime on a CPU like this one.
         strict: Report an error unless every border and the whole model ran on every target.
+        tolerance: An absolute error to accept in the whole model's outputs on a target.
 
     Raises:
         OnnxPadError: The model or an argument cannot be used, or verification failed.
@@ -105,6 +116,7 @@ def fix(
         runner=runner,
         blocked=blocked,
         strict=strict,
+        tolerance=tolerance,
     )
     with _progress.shown("Reading the model") as progress:
         return run_fix(model, output, asked, progress)
@@ -209,4 +221,4 @@ def verifying(asked: Request, progress: Progress) -> Iterator[Verifier | None]:
         # The child processes start first. onnx's reference implementation is slow to import.
         from onnxpad._verify.verifier import Verifier  # noqa: PLC0415
 
-        yield Verifier(machines, progress)
+        yield Verifier(machines, progress, asked.tolerance)

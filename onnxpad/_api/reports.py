@@ -44,14 +44,16 @@ def make_report(
     if step := verdict.broken:
         findings.insert(0, kinds.VERIFICATION_FAILED(runtime=step.runtime, detail=step.detail))
     elif asked.strict:
-        findings += _not_seen(verdict, asked.goal.targets, work)
+        findings += _not_seen(verdict, asked, work)
     counted = [f for f in findings if f.code != kinds.BREAKS_OTHER_TARGET.code] + list(elsewhere)
 
     def summarise(target: Target) -> TargetSummary:
-        own = [finding.severity for finding in counted if str(target) in finding.targets]
+        own = [finding for finding in counted if str(target) in finding.targets]
+        errors = [finding.code for finding in own if finding.severity == "error"]
         about = str(target), target in asked.goal.targets, target.runtime.evidence
-        counts = own.count("error"), own.count("warning")
-        return TargetSummary(*about, *counts, seen=target in verdict.ran_borders)
+        counts = len(errors), sum(finding.severity == "warning" for finding in own)
+        codes = tuple(dict.fromkeys(errors))
+        return TargetSummary(*about, *counts, seen=target in verdict.ran_borders, codes=codes)
 
     models = work.before, work.after
     old, new = (sum(len(body.node) for body in protos.bodies(model)) for model in models)
@@ -65,22 +67,35 @@ def make_report(
         pads=of_plan.tally(work.sites, work.made, windows=False),
         verification=tuple(verdict.steps),
         windows=of_plan.tally(work.sites, work.made, windows=True),
+        tolerance=asked.tolerance or None,
     )
     if verdict.broken:
         raise VerificationError(f"{findings[0].cause} {findings[0].remedy}", report)
     return report
 
 
-def _not_seen(verdict: Verdict, targets: Sequence[Target], work: Work) -> Iterator[Finding]:
-    """The errors that `--strict` adds."""
-    for target in targets:
+def _not_seen(verdict: Verdict, asked: Request, work: Work) -> Iterator[Finding]:
+    """The errors that `--strict` adds. A target that has an error of its own needs no other."""
+    targets = asked.goal.targets
+    failing = {name for f in verdict.findings if f.severity == "error" for name in f.targets}
+    for target in (target for target in targets if str(target) not in failing):
         if work.sites and target not in verdict.ran_borders:
-            yield kinds.NOT_SEEN("", [target], why=f"not every border ran on {target}")
-        elif work.made is not None and target not in verdict.ran_model:
-            yield kinds.NOT_SEEN("", [target], why=f"the whole model was not verified on {target}")
+            why = f"not every border ran on {target}"
+        elif (work.made is not None or asked.inputs) and target not in verdict.ran_model:
+            why = f"the whole model was not verified on {target}"
+        else:
+            continue
+        if not asked.verify:
+            remedy = kinds.VERIFY_IT
+        elif target not in verdict.installed:
+            remedy = kinds.INSTALL_IT
+        else:
+            remedy = kinds.SEE_THE_STEP if asked.inputs else kinds.GIVE_INPUTS
+        yield kinds.NOT_SEEN("", [target], why=why, remedy=remedy)
     for step in verdict.steps:
         if step.subject == "edit" and step.status == "not compared":
-            yield kinds.NOT_SEEN(why=f"the {step.subject} was not compared: {step.detail}")
+            why = f"the {step.subject} was not compared: {step.detail}"
+            yield kinds.NOT_SEEN(why=why, remedy=kinds.SEE_THE_STEP)
     for finding in verdict.findings:
         requested = [target for target in targets if str(target) in finding.targets]
         if finding.code == "leaves-accelerator" and not finding.repaired and requested:

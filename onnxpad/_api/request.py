@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -38,6 +40,7 @@ class Request:
     runner: RunnerLike | None = None
     blocked: bool = False
     strict: bool = False
+    tolerance: float = 0
 
 
 def request(
@@ -52,6 +55,7 @@ def request(
     runner: RunnerLike | None = None,
     blocked: bool = False,
     strict: bool = False,
+    tolerance: float | None = None,
 ) -> Request:
     is_named = target is not None
     targets = _targets.parse(target or () if is_named else DEFAULT)
@@ -70,7 +74,16 @@ def request(
         raise OnnxPadError(f"{cannot[0]} cannot run a blocked file. It is for {DEFAULT} only.")
     is_cautious = not (is_named or runner is not None or custom_op or blocked)
     goal = Goal(targets, any_size, custom_op, _ranges(dims), is_cautious)
-    return Request(goal, parse_opset(opset), verify, inputs, runner, blocked, strict)
+    accepted = read_tolerance(tolerance)
+    return Request(goal, parse_opset(opset), verify, inputs, runner, blocked, strict, accepted)
+
+
+def read_tolerance(tolerance: float | None) -> float:
+    if tolerance is None:
+        return 0
+    if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
+        raise OnnxPadError(f"The tolerance must be a number from 0 on, not {printable(tolerance)}.")
+    return float(tolerance)
 
 
 def parse_opset(opset: str | int) -> str | int:
@@ -128,12 +141,12 @@ def pin_sizes(source: Source, asked: Request) -> tuple[Source, list[Finding]]:
     if not static or not dynamic_axes(source.skeleton):
         return source, []
     notes = []
-    if sizes := inputs_for(source, asked).given_sizes():
-        model = to_ir(source.skeleton)
-        edit(model, pin.inputs(model, sizes))
+    if (inputs := inputs_for(source, asked)).given_sizes():
+        model, shapes = to_ir(source.skeleton), {k: x.shape for k, x in inputs.given.items()}
+        edit(model, pin.inputs(model, shapes, inputs.given_sizes()))
         edit(model, pin.outputs(Facts(model, source.weights)))
         source = replace(source, skeleton=to_proto(model))
-        listed = ", ".join(f"{name} = {length}" for name, length in sizes.items())
+        listed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
         notes.append(kinds.SHAPE_FIXED("", static, sizes=listed))
     if left := dynamic_axes(source.skeleton):
         notes.append(kinds.NEEDS_STATIC_SHAPE("", static, dims=", ".join(left)))

@@ -34,6 +34,12 @@ _no_verify = click.option("--no-verify", is_flag=True, help="Run nothing: go by 
 _strict = click.option(
     "--strict", is_flag=True, help="Exit 1 unless all was seen to be right on every target."
 )
+_tolerance = click.option(
+    "--tolerance",
+    type=float,
+    metavar="T",
+    help="Accept an absolute error of T in the whole model's outputs on a target.",
+)
 _input = click.option(
     "--input", "arrays", multiple=True, metavar="NAME=FILE.npy", help="Values for one input."
 )
@@ -120,6 +126,7 @@ def _writes(kind: str) -> Decorator:
         *(_no_verify, _input, _shape, _json, _dim, _runner, _verbose),
         click.option("--blocked", is_flag=True, help="Write a faster file for this kind of CPU."),
         _strict,
+        _tolerance,
     )
     return lambda command: functools.reduce(lambda f, option: option(f), options[::-1], command)
 
@@ -194,6 +201,7 @@ def edit(*, mode: str | None, axes: str | None, multiple: str | None, **options:
 @_input
 @_shape
 @_strict
+@_tolerance
 @exits
 def check(*, model: Path, as_json: bool, verbose: bool, **options: Any) -> bool:
     """Show what is wrong with a model's padding. Changes nothing.

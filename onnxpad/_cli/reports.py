@@ -24,6 +24,10 @@ def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
         say(f"{note.cause} {note.remedy}")
     _counts(report, is_fixed=is_fixed)
     _verification(report.verification, verbose=verbose)
+    if report.tolerance:
+        say(
+            f"An error of up to {report.tolerance:g} was accepted in the model's outputs, as asked."
+        )
     requested = {summary.target for summary in report.targets if summary.requested}
     if verbose:
         findings(report.findings, model)
@@ -48,8 +52,9 @@ def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
         command = f"onnxpad fix {quoted(model)} -t ort-cpu"
         say(f"{count(len(gains), 'pad')} could be simpler if you ship only to ort-cpu: {command}")
     if others:
-        names = ", ".join(t.target + " (from source)" * (t.evidence == "source") for t in others)
-        say(f"It would fail on {names}. Add -t for any that you ship to.")
+        pairs = _by_codes(others).items()
+        names = "; ".join(f"{', '.join(alike)}, for {' and '.join(why)}" for why, alike in pairs)
+        say(f"By the table it would fail on {names}. Add -t for any that you ship to.")
     shown = sum(map(len, (*groups[:_MOST_GROUPS], *repaired[:_MOST_GROUPS], gains)))
     if hidden := sum(f.code not in _HEADLINES for f in report.findings) - shown:
         say(f"--verbose shows {count(hidden, 'more finding')}.")
@@ -58,6 +63,13 @@ def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:
 def findings(given: Iterable[Finding], model: Path) -> None:
     for alike in _grouped(given, lambda f: (f.code, f.targets, f.cause, f.remedy)):
         _group(alike, model)
+
+
+def _by_codes(targets: Iterable[TargetSummary]) -> dict[tuple[str, ...], list[str]]:
+    names = defaultdict(list)
+    for each in targets:
+        names[each.codes].append(each.target + " (from source)" * (each.evidence == "source"))
+    return names
 
 
 def _verdict(report: Report) -> tuple[str, str]:

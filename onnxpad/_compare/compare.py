@@ -153,7 +153,7 @@ def difference(
         return Mismatch(_kind_of(got), _kind_of(wanted))
     with np.errstate(all="ignore"):
         wrong = np.asarray(_wrong(got, wanted, tolerance, output, nearby))
-    return locate(wrong, got, wanted) if wrong.any() else None
+        return locate(wrong, got, wanted) if wrong.any() else None
 
 
 def _wrong(
@@ -173,6 +173,8 @@ def _wrong(
     if is_whole:  # an index or a class is right or wrong, but a tie may go either way
         wrong = got != wanted
         return np.all([wrong, *(got != y for y in others())], axis=0) if wrong.any() else wrong
+    if got.dtype.kind == "f" and not tolerance.is_exact:  # a maximum starts from the lowest float
+        got = np.where((got == np.finfo(got.dtype).min) & (wanted == -np.inf), -np.inf, got)
     got, wanted = _widened(got), _widened(wanted)
     differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
     if tolerance.is_exact or not differs.any():

@@ -13,6 +13,7 @@ import onnx
 
 from onnxpad._analysis.constraints import AllowedLengths
 from onnxpad._analysis.symbols import Ranges
+from onnxpad._analysis.values import dim_name
 from onnxpad._compare.outcome import Shapes
 from onnxpad._meaning.pad import LONGEST, Array
 from onnxpad._report import OnnxPadError, printable
@@ -99,7 +100,7 @@ class Inputs:
         low, high = self._ranges.get(str(dim), (0, size))
         return min(size if size >= low else low + size * (size > 1), high)
 
-    def _usable(self, dim: str, size: int) -> int:
+    def usable(self, dim: str, size: int) -> int:
         """A length near `size` that is in the user's range, and at which the graph runs."""
         size = self._within_range(dim, size)
         if dim not in self._allowed:
@@ -150,6 +151,12 @@ class Inputs:
         self._require_small(shapes)
         return self._feeds(shapes, np.random.default_rng([*lengths.values(), 0]))
 
+    @property
+    def tops(self) -> dict[str, int]:
+        """The longest usable length of each axis whose range the user has closed."""
+        closed = {dim: high for dim, (_, high) in self._ranges.items() if high < LONGEST}
+        return {dim: self.usable(dim, high) for dim, high in closed.items()}
+
     def shortest(self, dim: str) -> int:
         return self._ranges.get(dim, (1, LONGEST))[0]
 
@@ -195,10 +202,10 @@ class Inputs:
                 if not isinstance(dim, str) or dim in sizes:
                     continue
                 if "batch" in dim.lower() or (not last and (axis == 0 or spread == "last")):
-                    sizes[dim] = self._usable(dim, 1)
+                    sizes[dim] = self.usable(dim, 1)
                 else:
                     more = 2 * (len(spec.dims) - 1 - axis) if spread == "distinct" else 0
-                    sizes[dim] = self._usable(dim, size + more)
+                    sizes[dim] = self.usable(dim, size + more)
             shapes[spec.name] = tuple(d if isinstance(d, int) else sizes[d] for d in spec.dims)
         return {spec.name: shapes[spec.name] for spec in wanted}
 
@@ -232,7 +239,7 @@ def _describe(value: onnx.ValueInfoProto, has_default: bool) -> _Input:
     dims = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else str(dim.dim_param) or f"{value.name}[{axis}]"
+        else dim_name(str(dim.dim_param), value.name, axis)
         for axis, dim in enumerate(tensor.shape.dim)
     )
     return _Input(value.name, dtype, dims if tensor.HasField("shape") else None, has_default)

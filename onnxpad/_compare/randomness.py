@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from onnxpad._files import protos
 
 DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 OPERATORS = (*DRAWS, "Multinomial", "Dropout")
+MARK = re.compile(r"/seeded/\d+/\d+")
+"""What the name of a node in the copy has after that of the node which it stands for."""
 _PRIME = 251
 
 
@@ -43,6 +46,7 @@ class _Nodes:
 
     def __init__(self, node: onnx.NodeProto, element: int) -> None:
         self._node, self._element, self._made = node, element, list[onnx.NodeProto]()
+        self._number = zlib.crc32(node.output[0].encode())
         self._given = {
             a.name: onnx.helper.get_attribute_value(a)
             for a in node.attribute
@@ -66,7 +70,7 @@ class _Nodes:
         return self._made
 
     def _drawn(self, opset: int) -> str:
-        given, rng = self._given, np.random.default_rng(zlib.crc32(self._node.output[0].encode()))
+        given, rng = self._given, np.random.default_rng(self._number)
         if "Normal" in self._node.op_type:
             table = given.get("mean", 0) + given.get("scale", 1) * rng.standard_normal(_PRIME)
         else:
@@ -95,6 +99,6 @@ class _Nodes:
             else self._add("Constant", value=onnx.numpy_helper.from_array(x))
             for x in inputs
         ]
-        name = f"{self._node.output[0]}/seeded/{len(self._made)}"
+        name = f"{self._node.name or self._node.output[0]}/seeded/{self._number}/{len(self._made)}"
         self._made.append(onnx.helper.make_node(op_type, names, [name], name, **attributes))
         return name

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx
 
+from onnxpad._compare import randomness
 from onnxpad._compare.compare import OffDevice, Outputs
 from onnxpad._compare.inputs import Feeds, shapes_of
 from onnxpad._compare.outcome import Crashed, Refused
@@ -92,7 +93,8 @@ class Runnable:
         answer = self._machine.run(replace(self._job, feeds=feeds))
         if answer.failure is None:
             return answer
-        return replace(answer, failure=_OUR_FILE.sub("the model", answer.failure).rstrip("."))
+        failure = randomness.MARK.sub("", _OUR_FILE.sub("the model", answer.failure))
+        return replace(answer, failure=failure.rstrip("."))
 
     def __call__(self, feeds: Feeds) -> Outputs | Refused | Crashed:
         answer = self.answer(feeds)

@@ -48,15 +48,17 @@ class Tolerance:
         margins: For each output, an absolute error: some steps of a quantised one, and else 0.
         nudge: If not 0, an element is also right if the truth reaches it when its inputs change
             by this share. That covers ties, thresholds, and nets that amplify rounding.
+        accepted: An absolute error that the user accepts in any element that is not an index.
     """
 
     share: float = 0
     margins: tuple[float, ...] = ()
     nudge: float = 0
+    accepted: float = 0
 
     @property
     def is_exact(self) -> bool:
-        return not self.share and not any(self.margins)
+        return not (self.share or any(self.margins) or self.accepted)
 
     def margin(self, output: int) -> float:
         return self.margins[output] if output < len(self.margins) else 0
@@ -116,7 +118,7 @@ def allowed_error(wanted: Array, tolerance: Tolerance, output: int) -> Array:
     relative = tolerance.share * (sizes + typical(wanted))
     # A step is a margin's unit, so a little more than the margin still means the same steps.
     margin = tolerance.margin(output) * (1 + SINGLE * 256)
-    return np.asarray(np.maximum(relative, margin or _resolution(sizes)))
+    return np.asarray(np.maximum(relative, max(margin or _resolution(sizes), tolerance.accepted)))
 
 
 def allowed_by_spread(spread: Array, wanted: Array, *, is_quantised: bool) -> float:

@@ -9,6 +9,7 @@ Wrong elements that are all over a tensor have some other cause, or come from de
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Where:
     """`count` elements of a tensor of this `shape` are wrong, the first at `index`.
 
     They all lie in one or another of the `edges`, or in all of them at once if `is_corner`.
+    Floats have a `largest_error`, if it is finite.
     """
 
     shape: tuple[int, ...]
@@ -41,6 +43,7 @@ class Where:
     wanted: str
     edges: tuple[Edge, ...] = ()
     is_corner: bool = False
+    largest_error: float | None = None
 
     @property
     def is_at_border(self) -> bool:
@@ -52,7 +55,11 @@ def locate(wrong: Array, got: Array, wanted: Array) -> Where:
     index = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
     edges, is_corner = _edges(wrong)
     count, values = int(np.count_nonzero(wrong)), (str(x[index]) for x in (got, wanted))
-    return Where(wrong.shape, count, index, next(values), next(values), edges, is_corner)
+    error = math.inf
+    if got.dtype.kind == wanted.dtype.kind == "f":
+        error = float(np.abs(got[wrong].astype(float) - wanted[wrong]).max())
+    largest = error if math.isfinite(error) else None
+    return Where(wrong.shape, count, index, next(values), next(values), edges, is_corner, largest)
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:

@@ -1,9 +1,9 @@
 """Folds a constant Pad into the convolutions or pools that read it.
 
 That is exact only if the op's own padding acts as the fill does: zero for Conv and AveragePool,
-the zero point for an integer convolution, and the lowest value for MaxPool. Constant amounts go
-into `pads`. Run-time amounts that are those of "same" at every size become `auto_pad`. In a
-quantised model, the Quantize and Dequantize between the two go with the Pad.
+the zero point for an integer convolution, and -inf or the lowest finite value for MaxPool.
+Constant amounts go into `pads`. Run-time amounts that are those of "same" at every size become
+`auto_pad`. In a quantised model, the Quantize and Dequantize between the two go with the Pad.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis import symbols
 from onnxpad._analysis.values import Facts
 from onnxpad._edit.patch import Patch
 from onnxpad._forms.windows import AS_STATED
-from onnxpad._meaning.pad import Mode
+from onnxpad._meaning.pad import Mode, Pad, encode_fill
 from onnxpad._meaning.window import (
     CONVS,
     LOWER,
@@ -117,7 +118,7 @@ def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
         raise _Refusal("it crops, or pads the batch or the channels")
     if any(span.same for span in window.spans):
         raise _Refusal("the op works out its own padding from the size of its input")
-    if pad.fill != window.fill:
+    if pad.fill != window.fill and not stands_for_lowest(pad, window):
         raise _Refusal("the op's own padding does not act as this fill does")
     try:
         fused = window.after(pad, same)
@@ -135,6 +136,12 @@ def _with_pad(site: PadSite, window: Window | None, facts: Facts) -> Window:
         ):
             raise _Refusal("without --dim the axis may be empty, which only the Pad takes")
     return fused
+
+
+def stands_for_lowest(pad: Pad, window: Window) -> bool:
+    """Whether the pad fills with the lowest finite float, as a stand-in for MaxPool's -inf."""
+    is_float = pad.dtype is not None and pad.dtype.kind == "f" and window.op == "MaxPool"
+    return is_float and pad.fill == encode_fill(np.asarray(np.finfo(pad.dtype).min))
 
 
 def _require_plain_pool(window: Window, fused: Window) -> None:

@@ -68,11 +68,14 @@ def plan(survey: Survey, axes: Axes, padded: Sequence[InputAxis], multiple: int 
         )
     crops, uncropped = _crops(axes, padded, reference, _at(survey, padded, 2 * ample))
 
+    # An output that is as coarse as the net has no part that a remainder would lose.
+    finer = {at: origin for at, origin in crops.items() if origin.step < axes.stride(origin.axis)}
+
     def fits(candidate: int) -> bool:
         # Every multiple of it must fit, and how it fares depends on the remainder by the strides.
         for factor in range(1, min(needed // candidate, _MOST_REMAINDERS) + 1):
             sized = _at(survey, padded, candidate * factor)
-            if first_misfit(sized) or not _in_proportion(sized, reference, crops):
+            if first_misfit(sized) or not _in_proportion(sized, reference, finer):
                 return False
         return True
 

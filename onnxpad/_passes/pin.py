@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -10,10 +10,14 @@ from onnxpad._analysis.values import Facts, axis_name
 from onnxpad._edit.patch import Declaration
 
 
-def inputs(model: ir.Model, lengths: Mapping[str, int]) -> Iterator[Declaration]:
-    """`lengths` are by the names of the inputs' dynamic axes."""
+def inputs(
+    model: ir.Model, given: Mapping[str, Sequence[int]], lengths: Mapping[str, int]
+) -> Iterator[Declaration]:
+    """Declare the `given` shapes. Other inputs take `lengths`, by the names of their axes."""
     for value in model.graph.inputs:
-        if value.shape is not None:
+        if value.name in given:
+            yield Declaration(value, None, ir.Shape(given[str(value.name)]))
+        elif value.shape is not None:
             shape = [
                 n if isinstance(n, int) and n >= 0 else lengths.get(axis_name(value, axis), n)
                 for axis, n in enumerate(value.shape)

@@ -30,6 +30,11 @@ from onnxpad._passes.amounts import scalar
 from onnxpad._passes.context import Context, Goal, leave
 from onnxpad._read.site import PadSite
 
+_FOR_X86 = (
+    " They are padded as uint8, which suits x86. On ARM, where onnxruntime keeps int8, that adds"
+    " two conversions: to ship there, name no target."
+)
+
 
 def propose(site: PadSite, context: Context, goal: Goal) -> Iterator[Patch]:
     if site.is_one_pad:
@@ -98,7 +103,10 @@ def as_patch(site: PadSite, form: Form, context: Context) -> Patch:
     if form.name in PAD_NODE_FORMS:
         action = "simplified" if all(map(is_pad, site.nodes)) else "recognised"
     replacements = {site.last: form.fragment(inputs, site.last)}
-    patch = Patch(action, f"Rewritten as {form.name}.", form.ops, replacements)
+    why = f"Rewritten as {form.name}."
+    if form.name in INTEGER_FORMS and Trait.SIGNED in site.around.traits:
+        why += _FOR_X86
+    patch = Patch(action, why, form.ops, replacements)
     return replace(patch, needs_first=needs_first, min_length=form.min_length)
 
 

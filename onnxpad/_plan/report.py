@@ -135,6 +135,8 @@ def _harm_elsewhere(plan: Plan, goal: Goal) -> Iterator[Finding]:
 def _on_a_rewrite(choice: Choice, ops: Sequence[Op], goal: Goal) -> Iterator[Finding]:
     """Say at which lengths the patch differs from the site. `ops` stand for it in the end."""
     site, label = choice.site, choice.site.label
+    if choice.patch.action == "fused" and _has_the_lowest_fill(site):
+        yield kinds.LOWEST_FILL_FUSED(label)
     in_float = (o for o in choice.objections if o.limit.effect is Effect.RUNS_IN_FLOAT)
     yield from (fault.remaining() for fault in faults(site, in_float))
     if length := choice.patch.min_length:
@@ -153,6 +155,11 @@ def _on_a_rewrite(choice: Choice, ops: Sequence[Op], goal: Goal) -> Iterator[Fin
             )
 
 
+def _has_the_lowest_fill(site: Site) -> bool:
+    readers = site.around.readers
+    return isinstance(site, PadSite) and any(fuse.stands_for_lowest(site.pad, w) for w in readers)
+
+
 def _may_raise(ops: Sequence[Op]) -> bool:
     return any(OVERSIZE_REFLECT(op) is Applies.MAYBE for op in ops)
 
@@ -161,6 +168,8 @@ def _on_what_stays(choice: Choice, plan: Plan, goal: Goal) -> Iterator[Finding]:
     site = choice.site
     if not isinstance(site, PadSite) or origin(site.last).op_type in OPERATORS:
         return
+    if _has_the_lowest_fill(site):
+        yield kinds.EXTREME_FILL(site.label)
     is_sliced_wrap = site.pad.mode is Mode.WRAP and not site.is_one_pad
     if patch := choice.forgone:
         names = ", ".join(target.name for target in caution.harmed(site, patch))

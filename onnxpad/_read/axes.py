@@ -145,12 +145,8 @@ class Axes:
     def _with_namesakes(self, axes: set[InputAxis]) -> list[InputAxis]:
         """A mask that is only multiplied in has the axes of the image, under the same names."""
 
-        def name(axis: InputAxis) -> object:
-            size = axis.value.shape[axis.position] if axis.value.shape else None
-            return getattr(size, "value", None) or axis
-
-        names = set(map(name, axes))
-        return [axis for axis in self.every if name(axis) in names]
+        names = {axis_name(*axis) for axis in axes}
+        return [axis for axis in self.every if axis_name(*axis) in names]
 
     def _shape(self, value: ir.Value | None) -> Sequence[int | None]:
         return self.sized[value].shape or ()

@@ -137,12 +137,9 @@ class _Search:
         facts, between = self._facts, [node for node in nodes if node.op_type in PAIR]
         if not between:
             return True
-        params, is_float = (
-            facts.quantisation_of(source),
-            facts[nodes[-1].outputs[0]].dtype == ir.DataType.FLOAT,
-        )
+        params, ends = facts.quantisation_of(source), (source, nodes[-1].outputs[0])
         return (
-            is_float
+            all(facts[value].dtype == ir.DataType.FLOAT for value in ends)
             and stays_representable(params, pad)
             and all(facts.quantisation(node) == params for node in between)
         )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from onnxpad._report import OnnxPadError, brief
+from onnxpad._runtime.job import NO_USAGE_REPORTS
 
 SOFTWARE_ADAPTER = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
@@ -34,6 +36,9 @@ def require_provider(target: str) -> None:
 
 
 def onnxruntime(target: str) -> Any:
+    """Import onnxruntime, with its usage reports off unless the user has turned them on."""
+    for name, value in NO_USAGE_REPORTS.items():
+        os.environ.setdefault(name, value)
     try:
         return importlib.import_module("onnxruntime")
     except ImportError:

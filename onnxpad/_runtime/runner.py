@@ -56,6 +56,12 @@ class Runner:
 
     def run(self, job: Job) -> Answer:
         """Each call gets copies of its own, since converters write beside their input."""
+        try:
+            return self._run(job)
+        except OSError as error:
+            raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
+
+    def _run(self, job: Job) -> Answer:
         with tempfile.TemporaryDirectory("", "onnxpad-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
             if isinstance(job.model, bytes):

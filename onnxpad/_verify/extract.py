@@ -10,7 +10,7 @@ which are alike give the same bytes.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,8 +18,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxpad._analysis import folding
-from onnxpad._analysis.symbols import Integer
+from onnxpad._analysis import folding, symbols
+from onnxpad._analysis.floats import Ratio
+from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Fragment, Operand, Patch
 from onnxpad._meaning.pad import Mode
@@ -40,6 +41,7 @@ BORDER_NODES = re.compile(r"border\d+")
 """Finds the nodes of an excerpt that move the site's data. Runtimes add to a node's name."""
 
 _MOST_NODES = 2048
+_LONGEST_BORDER = 32  # a larger bound stands for the end of the axis, or is no border's
 
 
 class CannotExtract(Exception):
@@ -70,6 +72,7 @@ class Excerpt:
 
     `other_pads` has the size and the amounts of each axis that a neighbour pads from the data.
     If it is quantised, its data takes the `levels`, and a float `y` moves by `step`.
+    No Slice in it clamps on an axis that is longer than `slice_bound`.
     """
 
     graph: bytes
@@ -81,6 +84,7 @@ class Excerpt:
     computes: bool
     levels: Levels | None
     step: float
+    slice_bound: int
 
 
 _Key = tuple[Fragment | None, ir.Value]
@@ -117,7 +121,9 @@ class _Extractor:
         for node in sorted(filter(is_window, region.inside), key=lambda node: node.op_type):
             if (window := window_of(node, facts)) is None:
                 raise CannotExtract("what its operator means is not known")
-            self._windows.append((window, facts[node.inputs[0]].dims or dims))
+            if len(sizes := facts[node.inputs[0]].dims or dims) != len(window.shape):
+                raise CannotExtract("its rank is not known")
+            self._windows.append((window, sizes))
             quantised = quantised_between(data_inputs(node)[0], node.outputs[0], facts)
             self._weight_scale = weight_scale(window, quantised)
             for index, role in ROLES.get(node.op_type, {}).items():
@@ -167,7 +173,15 @@ class _Extractor:
             computes=computes,
             levels=self._levels(),
             step=self._step(),
+            slice_bound=self._slice_bound(),
         )
+
+    def _slice_bound(self) -> int:
+        stored = {tensor.name: tensor for tensor in self._graph.initializer}
+        names = (name for n in self._graph.node if n.op_type == "Slice" for name in n.input[1:3])
+        arrays = (onnx.numpy_helper.to_array(stored[name]) for name in names if name in stored)
+        bounds = (abs(n) for array in arrays for n in array.ravel().tolist())
+        return 2 * max((n for n in bounds if n <= _LONGEST_BORDER), default=0)  # one at each end
 
     def _levels(self) -> Levels | None:
         """An average of values that its output cannot represent would be saturated."""
@@ -216,7 +230,11 @@ class _Extractor:
             return node if facts[value].constant is None else None
         # Amounts that are worked out from constants come as they are: not every runtime folds them.
         are_small = all(v is None or facts[v].content is not None for v in facts.inputs(node))
-        return node if node.op_type in folding.FOLDABLE and are_small else None
+        if node.op_type not in folding.FOLDABLE or not are_small:
+            return None
+        # Made-up operands would not give the made-up result of a step that is not followed.
+        given = (v for v in facts.inputs(node) if v)
+        return node if _unknowns([value], facts) <= _unknowns(given, facts) else None
 
     def _add(self, fragment: Fragment | None, node: ir.Node, inputs: list[str], end: _Key) -> None:
         if node.op_type == "QLinearConv":
@@ -281,6 +299,12 @@ class _Extractor:
             tensor.name = self._constants[key] = f"c{len(self._constants)}"
             self._graph.initializer.append(tensor)
         return self._constants[key]
+
+
+def _unknowns(values: Iterable[ir.Value], facts: Facts) -> set[Symbol]:
+    contents = (facts[value].content for value in values)
+    elements = (n for content in contents if content is not None for n in content.flat)
+    return {*symbols.leaves(n.top if isinstance(n, Ratio) else n for n in elements)}
 
 
 def padded_axes(site: Site, dims: Dims) -> list[PaddedAxis]:

@@ -7,26 +7,32 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from onnxpad import _findings as kinds
 from onnxpad._analysis import sizes
+from onnxpad._analysis.memory import largest_tensor
 from onnxpad._compare import tolerance
-from onnxpad._compare.compare import Truth, compare
-from onnxpad._compare.inputs import MOST_ASKED_FOR, CannotGenerate, Feeds, Inputs
+from onnxpad._compare.compare import Run, Truth, compare
+from onnxpad._compare.inputs import MOST_ASKED_FOR, CannotGenerate, Feeds, Inputs, shapes_of
 from onnxpad._compare.machines import REFERENCE, InstalledRuntime, Machines
 from onnxpad._compare.outcome import Crashed, Differs, Failure, NotRun, Outcome, Refused, Same
 from onnxpad._files import protos
 from onnxpad._files.convert import all_nodes
 from onnxpad._files.load import Source
+from onnxpad._meaning.pad import LONGEST
 from onnxpad._meaning.window import OPERATORS
 from onnxpad._plan.rounds import Plan
 from onnxpad._read.axes import RESIZES
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
-from onnxpad._report import Finding, OnnxPadError
+from onnxpad._report import Finding, OnnxPadError, printable
 from onnxpad._verify.reference import MOST_WEIGHT_BYTES, Reference
 
 _ENOUGH_SIZES = 2
+_OPENING_SECONDS = 0.05  # of a run's time, what no size accounts for
+_MOST_AT_THE_TOP = 1 << 26  # elements of one tensor
+_NOT_TO_THE_TOP = "but not at the top of the range, which the original does not reach here"
 _ENOUGH_SECONDS = 30  # a model this slow is compared at one size
 
 
@@ -37,6 +43,7 @@ class WholeModel:
         sites: Those of the original.
         survey: Of the original, or of any rewrite of it.
         findings: Those that state a minimum length are kept to.
+        accepted: The error that the user accepts on a target.
     """
 
     def __init__(
@@ -47,7 +54,9 @@ class WholeModel:
         survey: Survey,
         inputs: Inputs,
         findings: Sequence[Finding],
+        accepted: float = 0,
     ) -> None:
+        self.accepted, self._facts = accepted, survey.facts
         self.original, self.reference = original, Reference(machines, survey.facts)
         self._machines, self._sites, self._inputs = machines, sites, inputs
         self._is_static = survey.facts.is_static
@@ -64,49 +73,64 @@ class WholeModel:
         # An axis deep inside the model may be too short, however long the inputs are.
         self._may_be_short = not all(f.dims or f.least_length == 1 for f in limited)
         self.saturates = False  # it was right on onnxruntime only with saturation turned off
-        self._accepted: list[Feeds] = []
+        self._taken: list[Feeds] = []
         self._pending, self._no_truth = self._accept(), "the original takes no input that was tried"
         self._samples: list[Feeds] | None = None
+        self._seconds, self._top_remark, self._was_doubted = 0.0, "", False
         self._outcomes: dict[tuple[object, int], tuple[Source, Outcome]] = {}
 
     def before_and_after(self, plan: Plan, result: Source) -> Outcome:
         """Compare on the reference. The sizes at which they agree are then used on the targets."""
-        if (None, id(result.skeleton)) not in self._outcomes:
-            try:
-                outcome = self._before_and_after(plan, result)
-            except OnnxPadError as reason:
-                outcome = NotRun(str(reason).rstrip("."))
-            self._outcomes[None, id(result.skeleton)] = result, outcome
-        return self._outcomes[None, id(result.skeleton)][1]
+        return self._once(None, result, lambda: self._before_and_after(plan, result))
 
     def on(self, runtime: InstalledRuntime, model: Source) -> Outcome:
         """Run it as users do, with the target's optimiser on."""
-        if (runtime, id(model.skeleton)) not in self._outcomes:
+        return self._once(runtime, model, lambda: self._on(runtime, model))
+
+    def stops_loading(self, result: Source) -> str | None:
+        """Say so if onnxruntime's optimiser refuses a quantised result, and took the original."""
+        if not self.reference.is_quantised or isinstance(self._machines.reference(), NotRun):
+            return None
+        new, old = (self._machines.open(m, self.reference.runtime) for m in (result, self.original))
+        if (failure := new.answer(None).failure) and not old.answer(None).failure:
+            return f"onnxruntime does not load the result: {failure}."
+        return None
+
+    def _once(self, where: object, model: Source, run: Callable[[], Outcome]) -> Outcome:
+        """A difference counts only once the reference's own borders have been tried."""
+        key = where, id(model.skeleton)
+        if key not in self._outcomes:
             try:
-                outcome = self._on(runtime, model)
+                outcome = run()
+                if isinstance(outcome, Differs) and not self._was_doubted:
+                    self._was_doubted = True
+                    if self.reference.find_faults(self.original):
+                        del self._truth
+                        self._outcomes.clear()
+                        outcome = run()
             except OnnxPadError as reason:
                 outcome = NotRun(str(reason).rstrip("."))
-            self._outcomes[runtime, id(model.skeleton)] = model, outcome
-        return self._outcomes[runtime, id(model.skeleton)][1]
+            self._outcomes[key] = model, outcome
+        return self._outcomes[key][1]
 
     def remarks(self) -> str:
         """How the truth differs from the original as it stands."""
-        departs = bool(self._accepted and self.reference.departures(self._sites))
-        remarks = [", its randomness fixed"] * self.reference.is_random
-        truths = [self._truth(feeds) for feeds in self._accepted]
+        departs = self._taken and (self.reference.faults or self.reference.departures(self._sites))
+        remarks = [self._top_remark, ", its randomness fixed" if self.reference.is_random else ""]
+        truths = [self._truth(feeds) for feeds in self._taken]
         if all(
             tolerance.is_all_but_zero(y) for ys in truths if isinstance(ys, Sequence) for y in ys
         ):
             remarks.append(", on which its outputs are all but zero (--input gives a real one)")
-        return "".join(
-            remarks + [", by the definition where onnxruntime departs from it"] * departs
-        )
+        if departs:
+            remarks.append(", by the definition where onnxruntime departs from it")
+        return "".join(remarks)
 
     def departures(self) -> Iterator[Finding]:
         """Say so if the outputs are not those that onnxruntime gave, since it was wrong."""
         reference = self.reference
         wrong = [(site, o) for site in self._sites for o in reference.departures([site])]
-        if wrong and self._samples:
+        if (wrong := wrong or reference.faults) and self._samples:
             raw = reference.open_as_it_is(self.original)
             if isinstance(compare(raw, self._truth, self._samples, reference.tolerance()), Differs):
                 version, (site, objection) = reference.runtime.machine.version, wrong[0]
@@ -127,7 +151,9 @@ class WholeModel:
         try:
             for group in self._inputs.attempts(self._min_length):
                 for feeds in group:
+                    start = time.monotonic()
                     if isinstance(outputs := self._truth(feeds), Sequence):
+                        self._seconds = time.monotonic() - start
                         yield feeds
                         break
                     refusals.append(outputs)
@@ -139,10 +165,36 @@ class WholeModel:
             self._no_truth = str(reason).rstrip(".")
 
     def _sizes(self) -> Iterator[Feeds]:
-        yield from list(self._accepted)
+        yield from list(self._taken)
         for feeds in self._pending:
-            self._accepted.append(feeds)
+            self._taken.append(feeds)
             yield feeds
+
+    @functools.cached_property
+    def _top(self) -> list[Feeds]:
+        """The inputs at the top of the user's ranges, or as near as memory and time allow."""
+        inputs, tops = self._inputs, self._inputs.tops
+        for halvings in range(LONGEST.bit_length() if tops and self._taken else 0):
+            lengths = {
+                dim: inputs.usable(dim, max(n >> halvings, inputs.shortest(dim)))
+                for dim, n in tops.items()
+            }
+            try:
+                feeds = inputs.at(lengths)
+            except CannotGenerate:
+                continue
+            old, new = (largest_tensor(self._facts, shapes_of(x)) for x in (self._taken[-1], feeds))
+            is_quick = (self._seconds - _OPENING_SECONDS) * new / old <= _ENOUGH_SECONDS
+            if new <= max(_MOST_AT_THE_TOP, old) and is_quick:
+                if isinstance(self._truth(feeds), Sequence):
+                    short = (
+                        f"{d} up to {n} of {tops[d]}" for d, n in lengths.items() if n < tops[d]
+                    )
+                    if halvings and (listed := printable(" and ".join(short))):
+                        self._top_remark = f", {_NOT_TO_THE_TOP}: {listed}"
+                    return [] if shapes_of(feeds) in map(shapes_of, self._taken) else [feeds]
+        self._top_remark = f", {_NOT_TO_THE_TOP}" if tops else ""
+        return []
 
     def _before_and_after(self, plan: Plan, result: Source) -> Outcome:
         self._require_loadable()
@@ -162,7 +214,7 @@ class WholeModel:
         if any(op.type in OPERATORS for choice in plan.made for op in choice.patch.ops):
             return False
         is_converted = protos.opset(self.original.skeleton) != protos.opset(plan.skeleton)
-        departs = self.reference.departures([*self._sites, *final])
+        departs = self.reference.faults or self.reference.departures([*self._sites, *final])
         return not (is_converted or departs or self.reference.rounds_by_layout)
 
     def _choose_samples(self, run: Callable[[Feeds], Outcome]) -> Outcome:
@@ -178,6 +230,12 @@ class WholeModel:
             passed.append(outcome)
             if len(samples) == _ENOUGH_SIZES or time.monotonic() > deadline:
                 break
+        for feeds in self._top if passed else ():
+            if isinstance(outcome := run(feeds), Failure):
+                return outcome
+            if isinstance(outcome, Same):
+                samples.append(feeds)
+                passed.append(outcome)
         self._samples = self._samples or samples
         if not passed:
             return outcome or NotRun(self._no_truth)
@@ -187,19 +245,20 @@ class WholeModel:
         self._require_loadable()
         if runtime.target.runtime.static and not self._is_static:
             return NotRun("its sizes are not fixed")
-        seeded = self.reference.seed(model)
-        runnable = self._machines.open(seeded, runtime)
-        if samples := self._samples or list(itertools.islice(self._sizes(), _ENOUGH_SIZES)):
-            is_exact = runtime.moves_exactly and self.reference.only_moves_floats
-            allowed = (
-                tolerance.EXACT if is_exact else self.reference.tolerance(runtime.usual_precision)
-            )
-            may_saturate = self.reference.is_quantised and runtime.target.name == REFERENCE.name
-            outcome = compare(runnable, self._truth, samples, allowed)
-            if isinstance(outcome, Differs) and may_saturate:
-                careful = self._machines.open(seeded, runtime, may_saturate=False)
-                if isinstance(again := compare(careful, self._truth, samples, allowed), Same):
-                    self.saturates, outcome = True, again
+        runnable = self._machines.open(model, runtime)
+        if samples := self._samples or [
+            *itertools.islice(self._sizes(), _ENOUGH_SIZES),
+            *self._top,
+        ]:
+            if (seeded := self.reference.seed(model)).skeleton is model.skeleton:
+                return self._compare(runtime, model, runnable, samples)
+            # The file itself must run. Only its values come from a copy with no randomness.
+            for outputs in map(runnable, samples):
+                if not isinstance(outputs, Sequence):
+                    return outputs
+            outcome = self._compare(runtime, seeded, self._machines.open(seeded, runtime), samples)
+            if isinstance(outcome, Refused | Crashed):
+                return NotRun("it runs, but is random, and does not run with its randomness fixed")
             return outcome
         # With no truth, a failure still counts, unless the inputs that we made up may be to blame.
         try:
@@ -212,3 +271,17 @@ class WholeModel:
         is_certain = self._inputs.are_the_users or (isinstance(got, Refused) and got.at_load)
         # Nor is a model at fault for needing more memory than this machine has.
         return got if is_certain and not self._is_huge else NotRun(self._no_truth)
+
+    def _compare(
+        self, runtime: InstalledRuntime, model: Source, opened: Run, samples: Sequence[Feeds]
+    ) -> Outcome:
+        is_exact = runtime.moves_exactly and self.reference.only_moves_floats
+        allowed = tolerance.EXACT if is_exact else self.reference.tolerance(runtime.usual_precision)
+        allowed = replace(allowed, accepted=self.accepted)
+        may_saturate = self.reference.is_quantised and runtime.target.name == REFERENCE.name
+        outcome = compare(opened, self._truth, samples, allowed)
+        if isinstance(outcome, Differs) and may_saturate:
+            careful = self._machines.open(model, runtime, may_saturate=False)
+            if isinstance(again := compare(careful, self._truth, samples, allowed), Same):
+                self.saturates, outcome = True, again
+        return outcome

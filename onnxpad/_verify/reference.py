@@ -1,11 +1,14 @@
 """What a model computes: onnxruntime's CPU provider, with its optimiser off.
 
 Where onnxruntime's own operator departs from the definition, a form that has been held against the
-definition stands in for it. Randomness is seeded.
+definition stands in for it. The table says where that is, and so do trials, once a comparison has
+failed. Randomness is seeded.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -42,6 +45,7 @@ class Reference:
 
     def __init__(self, machines: Machines, facts: Facts) -> None:
         self._machines, self._ranges = machines, facts.ranges
+        self.faults: list[tuple[Site, Objection]] = []  # those that only trials have shown
         nodes = list(all_nodes(facts.model))
         types = {str(v.name): t for n in nodes for v in n.outputs if (t := facts[v].dtype)}
         self._types = {name: int(dtype) for name, dtype in types.items()}
@@ -94,21 +98,36 @@ class Reference:
 
         If its `sites` are given, it keeps raising on inputs that are too short for a Pad.
         """
-        if sites is None or self.departures(sites):
-            goal = Goal(
-                (self._kernels,),
-                sites is None,
-                ranges=self._ranges,
-                repair_only=True,
-                assumes_no_length=True,
-            )
-            plan = rounds.make(source, goal, "keep", trials := Trials(None))
+        if sites is None or self.faults or self.departures(sites):
+            trials = self._trials if self.faults else Trials(None)
+            plan = self._repaired(source, trials, any_size=sites is None)
             if left := self.departures([choice.site for choice in plan.last]):
                 raise OnnxPadError(f"it fails on this release: {left[0].limit.cause}")
             if any(isinstance(proof, Failure) for proof in trials.proofs.values()):
                 raise OnnxPadError("no form stands in for what this release gets wrong in it")
             source = replace(source, skeleton=plan.skeleton)
         return self.open_as_it_is(source)
+
+    def find_faults(self, source: Source) -> bool:
+        """Try the model's borders on onnxruntime itself. Returns whether any needs a stand-in."""
+        with contextlib.suppress(OnnxPadError):
+            for choice in self._repaired(source, self._trials, any_size=False).made:
+                self.faults += ((choice.site, o) for o in choice.failed_trials if o.is_error)
+        return bool(self.faults)
+
+    @functools.cached_property
+    def _trials(self) -> Trials:
+        return Trials(self._machines, on=replace(self.runtime, target=self._kernels))
+
+    def _repaired(self, source: Source, trials: Trials, *, any_size: bool) -> rounds.Plan:
+        goal = Goal(
+            (self._kernels,),
+            any_size,
+            ranges=self._ranges,
+            repair_only=True,
+            assumes_no_length=True,
+        )
+        return rounds.make(source, goal, "keep", trials)
 
     def open_as_it_is(self, source: Source) -> Runnable:
         return self._machines.open(self.seed(source), self.runtime, optimise=False)

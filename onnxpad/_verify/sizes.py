@@ -58,9 +58,8 @@ class Sampler:
             n for three in (*self._axes, *excerpt.other_pads) for n in three
         )
         spatial = symbols.leaves(n for _, sizes in excerpt.windows for n in sizes[2:])
-        self._constant = {
-            leaf: 2 for leaf in symbols.leaves(dims) if leaf not in (*self._driving, *spatial)
-        }
+        idle = (leaf for leaf in symbols.leaves(dims) if leaf not in (*self._driving, *spatial))
+        self._constant = dict.fromkeys(idle, 2 + excerpt.slice_bound)
         for window, sizes in excerpt.windows:
             if isinstance(sizes[1], Symbol) and window.op.endswith(
                 ("Conv", "Transpose", "Integer")
@@ -89,6 +88,7 @@ class Sampler:
             )
             reach = 0 if mode is Mode.CONSTANT else np.maximum(np.maximum(begin, end), 2)
             short |= (left <= reach) & (is_dynamic or np.ptp(begin) + np.ptp(end) > 0)
+            short |= is_dynamic & (size <= self._excerpt.slice_bound)
         rooms = self._rooms()
         short |= (rooms <= 0).any(0)
         rows = np.concatenate([np.zeros((1, len(_DRAWS)), int), *axes, np.sign(rooms)]).T

@@ -76,10 +76,17 @@ class _Runs:
 class Trials:
     """`results` and `proofs` keep how each patch fared on each target, and by the definition.
 
-    With no `machines`, patches are only held against the definition.
+    With no `machines`, patches are only held against the definition. They run `on` one runtime,
+    or else on each target.
     """
 
-    def __init__(self, machines: Machines | None, progress: Progress = lambda _: None) -> None:
+    def __init__(
+        self,
+        machines: Machines | None,
+        progress: Progress = lambda _: None,
+        on: InstalledRuntime | None = None,
+    ) -> None:
+        self._only = on
         self.results: dict[Patch, dict[Target, Result]] = {}
         self.proofs: dict[Patch, Outcome] = {}
         self._machines, self._progress = machines, progress
@@ -90,13 +97,19 @@ class Trials:
         self._begun: set[Site] = set()
         self._expected = 0
 
+    @property
+    def _runtimes(self) -> Sequence[InstalledRuntime]:
+        if self._only:
+            return [self._only]
+        return self._machines.installed() if self._machines else ()
+
     def expect(self, sites: int) -> None:
         self._begun, self._expected = set(), sites
 
     def run(self, site: Site, patch: Patch, facts: Facts) -> Sequence[Objection]:
         self._begun.add(site)
         self.results[patch] = results = {}
-        for runtime in self._machines.installed() if self._machines else ():
+        for runtime in self._runtimes:
             count = f"{len(self._begun)} of {self._expected}"
             self._progress(f"Trying border {count} on {runtime.target.name}")
             try:
@@ -174,7 +187,10 @@ class Trials:
             if not isinstance(site, WindowSite):
                 return _object(runtime, site, patch, runs)  # another operator may take the type
         control = _without_padding(site, facts)
-        for _, own in faults_of(alone(site, control), control) if control else ():
+        # An optimiser that refuses the neighbours refuses them around any other node too.
+        is_unloadable = isinstance(runs.worst, Refused) and runs.worst.at_load
+        around = with_neighbours if is_unloadable and not isinstance(site, WindowSite) else alone
+        for _, own in faults_of(around(site, control), control) if control else ():
             if isinstance(own, Failure) or isinstance(runs.worst, LeftDevice):
                 self._hopeless[runtime, site] = _not_about_padding(runtime, site, own)
                 return self._hopeless[runtime, site]

@@ -15,6 +15,7 @@ class Verdict:
     """What has been seen so far.
 
     Attributes:
+        installed: The targets that could be run.
         ran_borders: The targets on which every border ran.
         ran_model: The targets on which the whole model was right.
         broken: A step that found the result wrong where the original is right. Nothing may then be
@@ -23,6 +24,7 @@ class Verdict:
 
     findings: list[Finding] = field(default_factory=list)
     steps: list[Verification] = field(default_factory=list)
+    installed: set[Target] = field(default_factory=set)
     ran_borders: set[Target] = field(default_factory=set)
     ran_model: set[Target] = field(default_factory=set)
     broken: Verification | None = None

@@ -26,9 +26,9 @@ from onnxpad._verify.verdict import Verdict
 
 
 class Verifier:
-    def __init__(self, machines: Machines, progress: Progress) -> None:
+    def __init__(self, machines: Machines, progress: Progress, accepted: float) -> None:
         self.machines, self.trials, self._progress = machines, Trials(machines, progress), progress
-        self.whole_model = functools.partial(WholeModel, machines)
+        self.whole_model = functools.partial(WholeModel, machines, accepted=accepted)
         self.edit_checks = functools.partial(EditChecks, machines)
 
     def repair(self, whole: WholeModel, plan: Plan, goal: Goal, opset: str | int) -> Plan:
@@ -70,11 +70,14 @@ class Verifier:
         is_a_target = self.machines.reference() in map(self.machines.of, self.machines.targets)
         if isinstance(first, Failure) or (is_changed and not is_a_target):
             verdict.require("model", whole.reference.name, first, _detail(first, whole))
+        if is_changed and not is_a_target and (cause := whole.stops_loading(result)):
+            verdict.findings.append(kinds.BREAKS_OTHER_TARGET("", [REFERENCE], cause=cause))
         if not verdict.broken:
             self.judge_model(verdict, whole, plan.last, result, first if is_changed else None)
 
     def judge_borders(self, verdict: Verdict, choices: Sequence[Choice]) -> None:
         """Sum up the trials of the sites as they stay."""
+        verdict.installed.update(runtime.target for runtime in self.machines.installed())
         for target in self.machines.targets if choices else ():
             if isinstance(runtime := self.machines.of(target), NotRun):
                 if target.runtime.evidence == "measured":
@@ -108,9 +111,10 @@ class Verifier:
             outcome = _known_fault(runtime, choices) or whole.on(runtime, result)
             if isinstance(outcome, Same):
                 verdict.ran_model.add(target)
-                detail = _detail(outcome, whole)
+                detail = _detail(outcome, whole, on_a_target=True)
                 if isinstance(unoptimised, Same) and runtime == self.machines.reference():
-                    detail = f"{_detail(unoptimised, whole)}; within rounding once optimised"
+                    closeness = wording.closeness(whole.accepted)
+                    detail = f"{_detail(unoptimised, whole)}; {closeness} once optimised"
                 verdict.record("model", runtime, outcome, detail)
                 if whole.saturates and target.name == REFERENCE.name:
                     verdict.findings.append(kinds.SATURATES("", [target]))
@@ -134,6 +138,7 @@ class Verifier:
                         detail=step.detail,
                         original=" The original fails there too." * is_changed,
                         blame=_blame(outcome, not choices or target in verdict.ran_borders),
+                        accept=_how_to_accept(outcome),
                     )
                 )
 
@@ -150,8 +155,9 @@ def _known_fault(runtime: InstalledRuntime, choices: Iterable[Choice]) -> NotRun
     return None
 
 
-def _detail(outcome: Outcome, whole: WholeModel) -> str:
-    return wording.describe(outcome) + (whole.remarks() if isinstance(outcome, Same) else "")
+def _detail(outcome: Outcome, whole: WholeModel, *, on_a_target: bool = False) -> str:
+    words = wording.describe(outcome, whole.accepted if on_a_target else 0)
+    return words + whole.remarks() if isinstance(outcome, Same) else words
 
 
 def _blame(outcome: Failure, all_ran: bool) -> str:
@@ -159,6 +165,14 @@ def _blame(outcome: Failure, all_ran: bool) -> str:
         if where.is_at_border:
             return kinds.BLAME_AN_UNREAD_BORDER
     return kinds.BLAME_NO_BORDER if all_ran else kinds.BLAME_UNKNOWN
+
+
+def _how_to_accept(outcome: Failure) -> str:
+    """Only for errors that are scattered, since those at a border are a fault."""
+    where = outcome.where if isinstance(outcome, Differs) else None
+    if isinstance(where, Where) and where.largest_error and not where.is_at_border:
+        return kinds.ACCEPT_IT.format(1.05 * where.largest_error)
+    return ""
 
 
 def _sum_up(results: Sequence[tuple[Choice, Result]], words: str) -> tuple[Outcome, str]:

@@ -26,11 +26,15 @@ def status(outcome: Outcome) -> Status:
     return "not compared" if isinstance(outcome, NotRun) else "failed"
 
 
-def describe(outcome: Outcome) -> str:
+def closeness(accepted: float) -> str:
+    return f"within the tolerance of {accepted:g}" if accepted else "within rounding"
+
+
+def describe(outcome: Outcome, accepted: float = 0) -> str:
     """A clause that can stand after a colon."""
     match outcome:
         case Same(runs, is_exact):
-            how = "identical outputs" if is_exact else "outputs equal within rounding"
+            how = "identical outputs" if is_exact else f"outputs equal {closeness(accepted)}"
             return f"{how} with {'; and with '.join(map(shapes, runs))}"
         case NotRun(reason):
             return reason

@@ -34,15 +34,15 @@ def test_the_python_api():
     assert signatures(onnxpad) == {
         "fix(model, output=None, *, target=None, opset='auto', any_size=False, "
         "custom_op=False, verify=True, inputs=None, dims=None, runner=None, "
-        "blocked=False, strict=False)",
+        "blocked=False, strict=False, tolerance=None)",
         "edit(model, output=None, *, mode=None, axes=None, multiple=None, target=None, "
         "opset='auto', any_size=False, custom_op=False, verify=True, inputs=None, dims=None, "
-        "runner=None, blocked=False, strict=False)",
+        "runner=None, blocked=False, strict=False, tolerance=None)",
         "check(model, *, target=None, dims=None, runner=None, verify=True, inputs=None, "
-        "strict=False)",
+        "strict=False, tolerance=None)",
         "export(module, args=(), f=None, *, target=None, opset_version=19, any_size=False, "
         "custom_op=False, verify=True, dims=None, runner=None, opset=None, inputs=None, "
-        "blocked=False, strict=False, thaw=True, **torch_options)",
+        "blocked=False, strict=False, thaw=True, tolerance=None, **torch_options)",
         "session(model, *, target='ort-cpu', options=None, provider_options=None)",
         "library_path()",
         "halo(model)",
@@ -71,12 +71,12 @@ def test_the_commands_and_targets():
         for name, command in main.commands.items()
     }
     of_fix = "model -o --output -t --target --opset --any-size --custom-op --no-verify --input "
-    of_fix += "--shape --json --dim --runner -v --verbose --blocked --strict"
+    of_fix += "--shape --json --dim --runner -v --verbose --blocked --strict --tolerance"
     assert flags == {
         "fix": of_fix,
         "edit": f"--mode --axes --multiple {of_fix}",
         "check": "model -t --target --json --dim --runner -v --verbose --no-verify --input --shape "
-        "--strict",
+        "--strict --tolerance",
         "run": "model -t --target --input --shape -o --output --profile --tile --halo --json",
         "halo": "model --json",
         "targets": "--probe --json",
@@ -104,7 +104,9 @@ def test_the_finding_codes():
         pad-exceeds-kernel result-changes same-padding shape-fixed thawed uneven-pads
 
         name-a-target needs-multiple not-seen dilation opset-lowered slow-pad
-        runs-in-float saturates"""
+        runs-in-float saturates
+
+        extreme-fill not-verified"""
     assert sorted(documented) == sorted(released.split())
 
 
@@ -121,8 +123,9 @@ def outline(fields):
 REPORT = (
     "format ok findings[code severity node targets cause remedy least_length evidence dims "
     "repaired] "
-    "targets[target requested evidence errors warnings seen] nodes_before nodes_after "
-    "opset_before opset_after pads verification[subject runtime status detail] output windows"
+    "targets[target requested evidence errors warnings seen codes] nodes_before nodes_after "
+    "opset_before opset_after pads verification[subject runtime status detail] output windows "
+    "tolerance"
 )
 
 

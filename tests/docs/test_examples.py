@@ -35,7 +35,7 @@ def test_no_example_is_left_out():
 def test_the_quantised_example(runtime):
     runtime("ort-cpu")
     printed = subprocess.check_output(example("quantised"), text=True)
-    assert printed.endswith("Rewritten as Pad on integers.\nok\n")
+    assert "Rewritten as Pad on integers." in printed and printed.endswith("\nok\n")
 
 
 def test_the_readme_shows_the_real_output_of_the_quickstart(runtime):

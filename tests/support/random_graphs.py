@@ -12,7 +12,8 @@ RANK = 4
 class Grower:
     """Writes ONNX text. Every tensor is float, of rank 4, with two channels."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, *, is_wide=False):
+        self.is_wide = is_wide  # with integer pads and Scan too
         self.rng = random.Random(seed)
         self.opset = self.rng.choice([10, 11, 12, 13, 17, 18, 19, 19, 21, 22, 24])
         self.lines, self.functions, self.count = [], [], itertools.count()
@@ -32,9 +33,11 @@ class Grower:
     def grow(self, x, steps, depth):
         kinds = [self.pad] * 4 + [self.to_a_multiple, self.by_slices, self.by_slices, self.by_zeros]
         kinds += [self.window] * 3 + [self.other] * 3
+        kinds += [self.on_integers] * 5 * (self.is_wide and self.opset >= 13)
+        nests = [self.branch, self.loop, self.call, *[self.scan] * self.is_wide]
         for _ in range(steps):
             if depth < 2 and self.rng.random() < 0.2:
-                x = self.rng.choice([self.branch, self.loop, self.call])(x, depth + 1)
+                x = self.rng.choice(nests)(x, depth + 1)
             else:
                 x = self.rng.choice(kinds)(x)
         return x
@@ -74,6 +77,30 @@ class Grower:
         inputs = [x, self.ints(*amounts), self.constant("float", fill) if fill else '""']
         inputs += [self.ints(*(axis - rng.choice([0, RANK]) for axis in axes))] * has_axes
         return self.node(f'Pad <mode = "{mode}">', *inputs[: None if fill or has_axes else 2])
+
+    def on_integers(self, x):
+        rng = self.rng
+        kind, zero = rng.choice([("uint8", 128), ("uint8", 0), ("int8", 0), ("int8", -5)])
+        operands = self.constant("float", 0.5), self.constant(kind, zero)
+        x, mode = self.node("QuantizeLinear", x, *operands), self.mode()
+        begin, end = (rng.choices([0, 0, 1, 2, 3, 6, -1], k=2) for _ in range(2))
+        fill = [self.constant(kind, rng.choice([zero, 0, 7]))] * (rng.random() < 0.7)
+        x = self.node(f'Pad <mode = "{mode}">', x, self.ints(0, 0, *begin, 0, 0, *end), *fill)
+        if rng.random() < 0.5:
+            same = ', auto_pad = "SAME_UPPER"' * (rng.random() < 0.4)
+            x = self.node(f"MaxPool <kernel_shape = [3,3]{same}>", x)
+        return self.node("DequantizeLinear", x, *operands)
+
+    def scan(self, x, depth):
+        """Over one item, which is the whole tensor."""
+        item = f"t{next(self.count)}"
+        body, y = self.inner(item, depth)
+        graph = f"g (float[?,?,?,?] {item}) => (float[?,?,?,?] {y}) {{ {body} }}"
+        first = [self.ints(0)] if self.opset >= 13 else []
+        axes = "" if first else " <axes = [0]>"
+        items = self.node(f"Unsqueeze{axes}", x, *first)
+        scanned = self.node(f"Scan <num_scan_inputs = 1, body = {graph}>", items)
+        return self.node(f"Squeeze{axes}", scanned, *first)
 
     def to_a_multiple(self, x):
         if self.opset < 11:
@@ -170,5 +197,5 @@ class Grower:
         return x
 
 
-def random_graph(seed):
-    return Grower(seed).model()
+def random_graph(seed, **options):
+    return Grower(seed, **options).model()
