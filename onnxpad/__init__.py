@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from onnxpad._api.edit import edit
     from onnxpad._api.export import export
     from onnxpad._api.fix import check, fix
-    from onnxpad._api.halo import Halo, halo
     from onnxpad._api.result import Result
     from onnxpad._api.session import session
-    from onnxpad._api.tiles import Tiled, tiled
     from onnxpad._runtime.library import library_path
+    from onnxpad._tiles.halo import Halo, halo
+    from onnxpad._tiles.tiled import Tiled, tiled
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,13 +42,13 @@ _HOMES = {
     "edit": "onnxpad._api.edit",
     "export": "onnxpad._api.export",
     "fix": "onnxpad._api.fix",
-    "Halo": "onnxpad._api.halo",
-    "halo": "onnxpad._api.halo",
+    "Halo": "onnxpad._tiles.halo",
+    "halo": "onnxpad._tiles.halo",
     "library_path": "onnxpad._runtime.library",
     "Result": "onnxpad._api.result",
     "session": "onnxpad._api.session",
-    "Tiled": "onnxpad._api.tiles",
-    "tiled": "onnxpad._api.tiles",
+    "Tiled": "onnxpad._tiles.tiled",
+    "tiled": "onnxpad._tiles.tiled",
 }
 
 if not TYPE_CHECKING:

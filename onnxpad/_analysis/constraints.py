@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,19 +78,22 @@ class AllowedLengths:
 def constraints(facts: Facts) -> Iterator[Constraint]:
     """Those that are not met at every length by the very way in which the sizes are computed."""
     for node in all_nodes(facts.model):
-        for constraint in _of_node(node, facts) if not node.domain and node.outputs else ():
+        for constraint in (
+            _of_node(node, facts) if not node.domain and facts.is_well_formed(node) else ()
+        ):
             left, right = Counter(constraint.left), Counter(constraint.right)
             if left != right:
                 sides = (tuple(side.elements()) for side in (left - right, right - left))
                 yield Constraint(node, next(sides), next(sides), constraint.broadcasts)
 
 
-def first_misfit(facts: Facts) -> ir.Node | None:
-    """The first node whose operands have fixed sizes that do not fit."""
-    for constraint in constraints(facts):
-        factors = (*constraint.left, *constraint.right)
-        if all(isinstance(n, int) and n for n in factors) and not constraint.holds(int):
-            return constraint.node
+def first_misfit(facts: Facts, lengths: Mapping[Symbol, int]) -> ir.Node | None:
+    """The first node whose operands do not fit together, when the inputs have these lengths."""
+    for each in constraints(facts):
+        factors = (*each.left, *each.right)
+        values = symbols.at(factors, lengths)
+        if values and all(values) and not each.holds(dict(zip(factors, values, strict=True)).get):
+            return each.node
     return None
 
 
@@ -137,8 +140,10 @@ def _solve(name: str, needed: Sequence[tuple[Constraint, bool]]) -> AllowedLengt
         return None
     late = fits[_LONGEST_PERIOD:]
     if not late.any():
-        lengths = np.flatnonzero(fits).tolist()  # a length of 1 may fit only by broadcasting
-        return AllowedLengths(tuple(lengths[lengths[0] == 1 < len(lengths) :]), None, blamed)
+        lengths = np.flatnonzero(fits).tolist()
+        if lengths[0] == 1 and len(lengths) > 1:  # it may fit only by broadcasting
+            del lengths[0]
+        return AllowedLengths(tuple(lengths), None, blamed)
     if (period := _period(late)) is None:
         return None
     remainders = np.unique(_LENGTHS[_LONGEST_PERIOD:][late] % period)
@@ -164,7 +169,7 @@ def _of_node(node: ir.Node, facts: Facts) -> Iterator[Constraint]:
     elif operands and (dims := operands[0]) is not None:
         if op in _KEEP_THE_COUNT and (new := facts[node.outputs[0]].dims) is not None:
             yield Constraint(node, dims, new)
-        elif op == "Squeeze":
+        elif op == "Squeeze" and facts.is_well_formed(node):
             contents = [facts[value].content for value in node.inputs]
             try:
                 axes = folding.integers(

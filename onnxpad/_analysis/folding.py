@@ -27,23 +27,16 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _RUN_TIME = (Symbol, floats.Ratio)
 
 Attributes = Mapping[str, Any]
-Inputs = Sequence[Array | None]
+Operands = Sequence[Array | None]
 
 
 class Unfoldable(Exception):
     """The result is too large, or depends on something unknown."""
 
 
-# The others come from a malformed node, which the checker and the runtime will name.
-CANNOT_FOLD = (
-    Unfoldable,
-    ValueError,
-    TypeError,
-    LookupError,
-    ArithmeticError,
-    AttributeError,
-    AssertionError,
-)
+# The others are NumPy's, for an axis, a size or a number that is out of range. A node that does not
+# fit its schema is never evaluated, so any other exception is a bug of ours.
+CANNOT_FOLD = (Unfoldable, ValueError, IndexError, ArithmeticError)
 
 
 def as_content(array: Array, dtype: ir.DataType | None) -> Array:
@@ -56,19 +49,19 @@ def is_constant(content: Array) -> bool:
 
 def integers(value: Array | Sequence[int] | None) -> list[int]:
     array = np.asarray(value)
-    if value is None or not is_constant(array):
+    if value is None or not is_constant(array) or array.dtype.kind in "SU":
         raise Unfoldable
     return [int(element) for element in array.flat]
 
 
-def operand(inputs: Inputs, index: int, attributes: Attributes, name: str) -> Any:
+def operand(inputs: Operands, index: int, attributes: Attributes, name: str) -> Any:
     """What later opsets take as an input and earlier ones as an attribute."""
     given = inputs[index] if index < len(inputs) else None
     return attributes.get(name) if given is None else given
 
 
 def slice_arguments(
-    inputs: Inputs, attributes: Attributes
+    inputs: Operands, attributes: Attributes
 ) -> list[tuple[int, Integer, Integer, int]]:
     """(axis, start, stop, step) for each axis of a Slice."""
     starts, stops, axes, steps = (
@@ -97,7 +90,7 @@ def slice_range(size: int, start: int, stop: int, step: int) -> range:
     return range(size)[start:stop:step]
 
 
-def _slice(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+def _slice(x: Array, inputs: Operands, attributes: Attributes) -> Array:
     for axis, start, stop, step in slice_arguments(inputs, attributes):
         if not isinstance(start, int) or not isinstance(stop, int):
             raise Unfoldable
@@ -105,13 +98,13 @@ def _slice(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
     return x
 
 
-def _reshape(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+def _reshape(x: Array, inputs: Operands, attributes: Attributes) -> Array:
     sizes = integers(operand(inputs, 1, attributes, "shape"))
     copies = not attributes.get("allowzero")
     return x.reshape([x.shape[i] if size == 0 and copies else size for i, size in enumerate(sizes)])
 
 
-def _squeeze(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+def _squeeze(x: Array, inputs: Operands, attributes: Attributes) -> Array:
     axes = operand(inputs, 1, attributes, "axes")
     return x.squeeze(None if axes is None else tuple(integers(axes)))
 
@@ -122,35 +115,35 @@ def _small(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _expand(x: Array, inputs: Inputs, _: Attributes) -> Array:
+def _expand(x: Array, inputs: Operands, _: Attributes) -> Array:
     return np.broadcast_to(x, _small(np.broadcast_shapes(x.shape, _small(integers(inputs[1])))))
 
 
-def _range(_: Array, inputs: Inputs, __: Attributes) -> Array:
+def _range(_: Array, inputs: Operands, __: Attributes) -> Array:
     if any(value is None or value.dtype != object for value in inputs):
         raise Unfoldable  # runtimes count a range of floats in different precisions
     values = range(*(integers(value)[0] for value in inputs))
     return np.array(values if _small([len(values)]) else [], object)
 
 
-def _constant_of_shape(shape: Array, _: Inputs, attributes: Attributes) -> Array:
+def _constant_of_shape(shape: Array, _: Operands, attributes: Attributes) -> Array:
     tensor = attributes.get("value") or ir.tensor(np.zeros(1, np.float32))
     value = as_content(tensor.numpy(), tensor.dtype).reshape(())
     return np.broadcast_to(value, _small(integers(shape)))
 
 
-def _only_element(x: Array, inputs: Inputs, attributes: Attributes) -> Array:
+def _only_element(x: Array, inputs: Operands, attributes: Attributes) -> Array:
     """A reduction of a vector of one element, which is how some exporters get a scalar."""
     if x.shape not in ((), (1,)) or attributes.get("noop_with_empty_axes"):
         raise Unfoldable
     return x if attributes.get("keepdims", 1) else x.reshape(())
 
 
-def _present(inputs: Inputs) -> list[Array]:
+def _present(inputs: Operands) -> list[Array]:
     return [value for value in inputs if value is not None]
 
 
-_MOVES: dict[str, Callable[[Array, Inputs, Attributes], Any]] = {
+_MOVES: dict[str, Callable[[Array, Operands, Attributes], Any]] = {
     "Identity": lambda x, _, __: x,
     "Concat": lambda _, inputs, given: np.concatenate(_present(inputs), given["axis"]),
     "Reshape": _reshape,
@@ -173,7 +166,6 @@ _MOVES: dict[str, Callable[[Array, Inputs, Attributes], Any]] = {
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
     "Where": lambda _, inputs, __: np.where(*_present(inputs)),
-    "ReduceProd": _only_element,
     "ReduceMax": _only_element,
     "ReduceMin": _only_element,
     "ReduceSum": _only_element,
@@ -206,13 +198,24 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 }
 
 FOLDABLE = frozenset(
-    {*_MOVES, *_ON_CONSTANTS, *_LOGIC, "Mod", "Pow", "Clip", "Relu", "Cast", "CastLike"}
+    {
+        *_MOVES,
+        *_ON_CONSTANTS,
+        *_LOGIC,
+        "ReduceProd",
+        "Mod",
+        "Pow",
+        "Clip",
+        "Relu",
+        "Cast",
+        "CastLike",
+    }
 )
 
 
 def fold(
     op: str,
-    inputs: Inputs,
+    inputs: Operands,
     dtypes: Sequence[ir.DataType | None],
     attributes: Attributes,
     algebra: Algebra,
@@ -235,7 +238,7 @@ def fold(
 
 def _evaluate(
     op: str,
-    inputs: Inputs,
+    inputs: Operands,
     dtypes: Sequence[ir.DataType | None],
     attributes: Attributes,
     algebra: Algebra,
@@ -259,6 +262,10 @@ def _evaluate(
     ):
         result = _each(functools.partial(_logic, algebra, op), *inputs)
         return result, dtype if op == "Where" else ir.DataType.BOOL
+    if op == "ReduceProd":  # a count of elements, or a scalar made of a vector of one
+        if first.ndim == 1 and first.size > 1 and dtype in INDEX_BITS:
+            first = np.array([algebra.product(*first.flat)], object)
+        return _only_element(first, inputs, attributes), dtype
     if op in _MOVES:
         if op == "ConstantOfShape":
             dtype = attributes["value"].dtype if "value" in attributes else ir.DataType.FLOAT
@@ -278,7 +285,7 @@ def _evaluate(
     if op == "Mod" and dtype is ir.DataType.DOUBLE and not all(map(is_constant, operands)):
         whole = [_each(floats.whole, each) for each in operands]
         return _each(floats.ratio, _integer_arithmetic(op, whole, attributes, algebra, 64)), dtype
-    if dtype in _FLOATS and _ON_CONSTANTS[op].nin == len(operands):  # type: ignore[attr-defined]
+    if dtype in _FLOATS and getattr(_ON_CONSTANTS.get(op), "nin", 0) == len(operands):
         if all(map(is_constant, operands)):
             return np.asarray(_ON_CONSTANTS[op](*operands)), dtype
         if op in floats.OPS:
@@ -337,7 +344,7 @@ def _cast(x: Array, old: ir.DataType | None, dtype: ir.DataType, algebra: Algebr
         return _each(floats.ratio, x)
     if x.dtype == object:
         x = np.array(integers(x), np.int64).reshape(x.shape)
-    if x.dtype.kind not in "fiub" or dtype.numpy().kind not in "fiub":
+    if x.dtype.kind not in "fiub" or not dtype or dtype.numpy().kind not in "fiub":
         raise Unfoldable
     converted = x.astype(dtype.numpy())
     # Runtimes disagree on a number that the new type cannot hold.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -54,6 +55,33 @@ def schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | N
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError, UnicodeDecodeError):
         return None
+
+
+def fits_its_schema(node: ir.Node, attributes: Mapping[str, ir.Attr], opset: int) -> bool:
+    """Whether the node has the inputs, and the types of attributes, that its operator takes.
+
+    An operator that onnx does not know at this opset is held against its newest version.
+    """
+    types = tuple((name, int(attribute.type)) for name, attribute in attributes.items())
+    return _fits(node.op_type, node.domain, opset, tuple(map(bool, node.inputs)), types)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fits(
+    op: str, domain: str, opset: int, inputs: tuple[bool, ...], types: tuple[tuple[str, int], ...]
+) -> bool:
+    found = schema(op, opset, domain) or schema(op, onnx.defs.onnx_opset_version(), domain)
+    if found is None:
+        return True
+    for index, formal in enumerate(found.inputs):
+        option: Any = formal.option
+        rest = inputs[index:] if option.name == "Variadic" else inputs[index : index + 1]
+        if option.name != "Optional" and not (rest and all(rest)):
+            return False
+    known: Mapping[str, Any] = found.attributes
+    required = {name for name, attribute in known.items() if attribute.required}
+    are_typed = all(name in known and int(known[name].type) == kind for name, kind in types)
+    return len(inputs) <= found.max_input and are_typed and required <= dict(types).keys()
 
 
 class Inference:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxpad._meaning.quantisation import PAIR
 from onnxpad._meaning.window import ORT_DOMAIN
 
 
@@ -32,6 +33,7 @@ _OPERATORS = {
         (ORT_DOMAIN, f"QLinear{op}"): StandsFor(op, slice(1), 3)
         for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
     },
+    **{(ORT_DOMAIN, op): StandsFor(op, slice(3)) for op in PAIR},
     (ORT_DOMAIN, "FusedConv"): StandsFor("Conv", slice(3)),
     **{(ORT_DOMAIN, f"{kind}Gelu"): StandsFor("Gelu") for kind in ("", "Bias", "Fast", "Quick")},
 }

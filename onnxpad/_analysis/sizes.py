@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -158,9 +157,12 @@ def _sliced(
         low, high = bounds(index)
         if low >= LONGEST or high <= -LONGEST:
             return highest if low > 0 else lowest
-        if low < 0 <= high:
+        is_from_start = low >= 0 or (algebra.assumes_fit and symbols.slope(index) > 0)
+        if not is_from_start and high >= 0:
             return None
-        return do("Min", do("Max", index if low >= 0 else do("Add", index, n), lowest), highest)
+        return do(
+            "Min", do("Max", index if is_from_start else do("Add", index, n), lowest), highest
+        )
 
     last = n if step > 0 else do("Sub", n, 1)
     first, end = place(start, 0, last), place(stop, 0 if step > 0 else -1, last)
@@ -180,34 +182,85 @@ def _reshape(node: Node) -> PartialDims:
     if -1 in dims:
         at = dims.index(-1)
         others = [n for n in dims[:at] + dims[at + 1 :] if n is not None]
-        dims[at] = None if old is None or None in dims else _quotient(node, old, others)
+        dims[at] = None if old is None or None in dims else node.algebra.quotient(old, others)
     return dims
 
 
-def _quotient(node: Node, top: Sequence[Integer], bottom: Sequence[Integer]) -> Integer | None:
-    left = list(top)
-    for size in bottom:
-        if isinstance(size, Symbol):
-            if size not in left:
-                return None
-            left.remove(size)
-    divisor = math.prod(size for size in bottom if isinstance(size, int))
-    return node.algebra.apply("Div", node.total("Mul", left, 1), divisor) if divisor else None
+def _flatten(node: Node) -> PartialDims:
+    dims, axis = node.dims(), node.given.get("axis", 1)
+    return [node.algebra.product(*dims[:axis]), node.algebra.product(*dims[axis:])]
+
+
+def _squeeze(node: Node) -> PartialDims:
+    """With no `axes`, which of the dynamic axes go is known only if none has a length of 1."""
+    if node[1].dtype or "axes" in node.given or not node.algebra.assumes_fit:
+        raise Unfoldable
+    return [size for size in node.dims() if size != 1]
+
+
+def _stft(node: Node) -> PartialDims:
+    batch, length, _ = node.dims()
+    [hop], [size] = node.vector(1), node.vector(3) if node[3].dtype else node.dims(2)
+    if not isinstance(hop, int) or not isinstance(size, int) or hop < 1:
+        raise Unfoldable
+    frames = node.algebra.floor_div(node.algebra.apply("Add", length, hop - size), hop)
+    return [batch, frames, size // 2 + 1 if node.given.get("onesided", 1) else size, 2]
+
+
+def _col2im(node: Node) -> PartialDims:
+    batch, columns, _ = node.dims()
+    return [batch, node.algebra.quotient([columns], node.vector(2)), *node.vector(1)]
+
+
+def einsum_terms(node: Node) -> tuple[list[str], str]:
+    """The letter of each axis of an Einsum's operands, and of its output. Raises Unfoldable."""
+    operands, arrow, result = node.given["equation"].replace(" ", "").partition("->")
+    terms = operands.split(",")
+    if not arrow or len(terms) != len(node.inputs):
+        raise Unfoldable
+    spare = [len(node.dims(i)) - len(term.replace("...", "")) for i, term in enumerate(terms)]
+    dots = "0123456789"[: max(spare)]
+    terms = [
+        term.replace("...", dots[len(dots) - n :]) for term, n in zip(terms, spare, strict=True)
+    ]
+    result = result.replace("...", dots)
+    if any(len(t) != len(node.dims(i)) for i, t in enumerate(terms)) or {*result} - {
+        *"".join(terms)
+    }:
+        raise Unfoldable
+    return terms, result
+
+
+def _einsum(node: Node) -> PartialDims:
+    terms, result = einsum_terms(node)
+    sizes = [pair for i, term in enumerate(terms) for pair in zip(term, node.dims(i), strict=True)]
+    return [_broadcast(node, [[n] for at, n in sizes if at == letter])[0] for letter in result]
+
+
+def _matmul(node: Node) -> PartialDims:
+    a, b = node.dims(0), node.dims(1)
+    return [*_broadcast(node, [a[:-2], b[:-2]]), *a[-2:-1], *(b[-1:] if len(b) > 1 else [])]
+
+
+def resize_request(node: Node) -> tuple[dict[int, Any], bool]:
+    """What a Resize asks of each axis, and whether those are sizes. Otherwise they are scales."""
+    rank, is_sized = len(node.dims()), bool(node[3].dtype) and node[3].shape != (0,)
+    scales = 1 if len(node.inputs) == 2 else 2
+    asked = node.vector(3) if is_sized else node.given.get("scales") or node.vector(scales)
+    axes = [range(rank)[axis] for axis in node.given.get("axes", range(rank))]
+    return dict(zip(axes, asked, strict=True)), is_sized
 
 
 def _resize(node: Node) -> PartialDims:
     dims: list[Integer | None] = [*node.dims()]
-    axes = node.given.get("axes", range(len(dims)))
-    if node[3].dtype and node[3].shape != (0,):
-        stretches = node.given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        sizes = node.vector(3) if stretches else [None] * len(axes)
-    else:
-        scales = node.given.get("scales") or node.vector(1 if len(node.inputs) == 2 else 2)
-        is_cropped = node.given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-        pairs = zip(axes, scales, strict=True)
-        sizes = [None if is_cropped else _scaled(node, node.dims()[a], s) for a, s in pairs]
-    for axis, size in zip(axes, sizes, strict=True):
-        dims[axis] = size
+    asked, is_sized = resize_request(node)
+    is_cropped = node.given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    stretches = node.given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    for axis, number in asked.items():
+        if is_sized:
+            dims[axis] = number if stretches else None
+        else:
+            dims[axis] = None if is_cropped else _scaled(node, node.dims()[axis], number)
     return dims
 
 
@@ -280,4 +333,10 @@ _RULES: dict[str, Callable[[Node], PartialDims]] = {
     "SpaceToDepth": _blocks,
     "Tile": _tile,
     "Compress": _compress,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "STFT": _stft,
+    "Col2Im": _col2im,
+    "Einsum": _einsum,
+    "MatMul": _matmul,
 }

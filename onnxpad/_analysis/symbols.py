@@ -6,9 +6,12 @@ alone decides a number, that holds however it is computed: `(n + 3) // 4 * 4 - n
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from onnxpad._analysis.periodic import QuasiAffine, combine
@@ -37,6 +40,7 @@ class Symbol:
 
 
 Integer = int | Symbol
+_MOST_ELEMENTS = 2**48  # no product of sizes is larger
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -106,6 +110,13 @@ def evaluate(
     return [known.get(value, value) for value in values]
 
 
+def at(values: Sequence[Integer], lengths: Mapping[Symbol, int]) -> list[int] | None:
+    """Evaluate the values at these lengths. None if anything else has a say in one."""
+    if not set(leaves(values)) <= lengths.keys():
+        return None
+    return [int(n) for n in evaluate(values, lengths.__getitem__)]
+
+
 def quasi_affine_of(value: Integer) -> tuple[Symbol | None, QuasiAffine | None]:
     """The one axis that decides the value, if there is any, and how."""
     if isinstance(value, int):
@@ -113,6 +124,16 @@ def quasi_affine_of(value: Integer) -> tuple[Symbol | None, QuasiAffine | None]:
     if value.op == "length":
         return value, QuasiAffine((value.low,), 1, 1)
     return value.axis, value.function
+
+
+def slope(value: Integer) -> Fraction:
+    """By how much it grows with the one axis that decides it, in the long run. Otherwise 0."""
+    function = quasi_affine_of(value)[1]
+    return Fraction(function.step, function.period) if function else Fraction(0)
+
+
+def _how_well_known(size: Symbol) -> tuple[bool, bool, bool]:
+    return all(leaf.name for leaf in leaves([size])), bool(slope(size)), size.op == "length"
 
 
 def difference(a: Integer, b: Integer) -> int | None:
@@ -137,9 +158,15 @@ def agree(a: Integer, b: Integer, *, where_positive: Integer) -> bool:
 
 
 class Algebra:
-    """Arithmetic on integers and symbols, as ONNX defines it for a signed type of `bits`."""
+    """Arithmetic on integers and symbols, as ONNX defines it for a signed type of `bits`.
 
-    def __init__(self) -> None:
+    If it `assumes_fit`, two dynamic sizes that are broadcast together are taken to be equal, a
+    Reshape to divide evenly, and a Slice's bound that grows with a length to be positive. Whoever
+    uses that must rule out the other lengths.
+    """
+
+    def __init__(self, *, assumes_fit: bool = False) -> None:
+        self.assumes_fit = assumes_fit
         self._interned: dict[Hashable, Integer] = {}
 
     def apply(self, op: str, a: Integer, b: Integer, bits: int = 64) -> Integer:
@@ -149,6 +176,8 @@ class Algebra:
             return b
         if a is b and op in ("Sub", "Max", "Min", "Broadcast"):
             return 0 if op == "Sub" else a
+        if op == "Broadcast" and self.assumes_fit and type(a) is type(b) is Symbol:
+            return max(a, b, key=_how_well_known)
         key = (op, a, b, bits)
         if key not in self._interned:
             self._interned[key] = self._new(op, a, b, bits)
@@ -158,6 +187,37 @@ class Algebra:
         exact = a if bounds(a)[0] >= 0 else self.apply("Sub", a, self.apply("Mod", a, b))
         return self.apply("Div", exact, b)
 
+    def factors(self, *values: Integer) -> tuple[int, Counter[Symbol]]:
+        """Split a product into a number and symbols that have no further factor."""
+        number, found, pending = 1, Counter[Symbol](), list(values)
+        for value in pending:
+            function = quasi_affine_of(value)[1]
+            if isinstance(value, int):
+                number *= value
+            elif function is None and value.op == "Mul":
+                pending += value.operands
+            elif function and (common := math.gcd(*function.values, function.step)) > 1:
+                pending += common, self.apply("Div", value, common)
+            else:
+                found[value] += 1
+        return number, found
+
+    def quotient(self, top: Sequence[Integer], bottom: Sequence[Integer]) -> Integer | None:
+        """Divide one product by another, if the symbols below cancel. It is rounded down."""
+        (a, above), (b, below) = self.factors(*top), self.factors(*bottom)
+        above, below, ratio = above - below, below - above, Fraction(a, b or 1)
+        for symbol in below.elements():
+            alike = (s for s in +above if slope(s) and leaves([s]) == leaves([symbol]))
+            if not (self.assumes_fit and slope(symbol) and (other := next(alike, None))):
+                return None
+            above[other] -= 1
+            ratio *= slope(other) / slope(symbol)
+        product = self.product(ratio.numerator, *above.elements())
+        return self.apply("Div", product, ratio.denominator) if b else None
+
+    def product(self, *values: Integer) -> Integer:
+        return self.apply("Mul", self.product(*values[:-1]), values[-1]) if values else 1
+
     def narrow(self, value: Integer, bits: int) -> Integer:
         if _fits(bounds(value), bits, is_size=isinstance(value, Symbol) and not value.from_data):
             return value
@@ -166,6 +226,8 @@ class Algebra:
     def _new(self, op: str, a: Integer, b: Integer, bits: int) -> Integer:
         span = _span(op, bounds(a), bounds(b))
         are_sizes = not (from_data(a) or from_data(b)) and Symbol in (type(a), type(b))
+        if span and are_sizes and op == "Mul" and min(*bounds(a), *bounds(b)) >= 0:
+            span = span[0], min(span[1], max(span[0], _MOST_ELEMENTS))
         if span is None or not _fits(span, bits, is_size=are_sizes):
             # It may overflow or divide by zero, so nothing is known except what it equals.
             return unknown(bits, from_data=from_data(a) or from_data(b))

@@ -20,7 +20,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis import calls, folding, operators, quantisation, sizes, symbols
-from onnxpad._analysis.inference import Fact, Inference, dims_of
+from onnxpad._analysis.inference import Fact, Inference, dims_of, fits_its_schema
 from onnxpad._files.convert import function_of_graphs, quiet, subgraphs
 from onnxpad._files.weights import Weights
 from onnxpad._meaning.op import CUSTOM_DOMAIN
@@ -38,7 +38,10 @@ def is_pad(node: ir.Node) -> bool:
 
 
 class Facts:
-    """`ranges` bound the dynamic axes of the inputs. `given` replaces what an input declares."""
+    """`ranges` bound the dynamic axes of the inputs. `given` replaces what an input declares.
+
+    Symbols in `given` that are computed must come from `algebra`.
+    """
 
     @quiet()
     def __init__(
@@ -47,6 +50,7 @@ class Facts:
         weights: Weights,
         ranges: symbols.Ranges | None = None,
         given: Mapping[ir.Value, Fact] | None = None,
+        algebra: symbols.Algebra | None = None,
     ) -> None:
         self.model, self.weights, self.ranges = model, weights, ranges or {}
         self.opset = model.opset_imports.get("", 0)
@@ -55,7 +59,7 @@ class Facts:
         self._facts: dict[ir.Value, Fact] = {}
         self._tensors: dict[ir.Value, ir.TensorProtocol] = {}
         self._attributes: dict[ir.Node, dict[str, ir.Attr]] = {}
-        self.algebra = symbols.Algebra()
+        self.algebra = algebra or symbols.Algebra()
         self._inference = Inference()
         self._results: dict[Hashable, list[Fact]] = {}
         self._depth = 0
@@ -79,6 +83,24 @@ class Facts:
         while present and present[-1] is None:
             present.pop()
         return present
+
+    def is_well_formed(self, node: ir.Node) -> bool:
+        """Whether the node fits its schema, and has the same attributes in every call."""
+        attributes = self._attributes.get(node, node.attributes)
+        is_unread = (a.value is None or isinstance(a.value, bytes) for a in attributes.values())
+        if not node.outputs or any(is_unread):
+            return False
+        return fits_its_schema(node, attributes, self.model.opset_imports.get(node.domain, 0))
+
+    def cuts(self, node: ir.Node) -> list[tuple[int, symbols.Integer, symbols.Integer, int]]:
+        """The axis, start, stop and step of each of a Slice's cuts. Raises CANNOT_FOLD."""
+        contents = [self[value].content for value in node.inputs]
+        is_lost = (
+            value and c is None for value, c in zip(node.inputs[1:], contents[1:], strict=True)
+        )
+        if not self.is_well_formed(node) or any(is_lost):
+            raise folding.Unfoldable
+        return list(folding.slice_arguments(contents, self.attributes(node)))
 
     def as_rule_input(self, node: ir.Node) -> sizes.Node:
         inputs = [self[value] for value in node.inputs]
@@ -183,7 +205,7 @@ class Facts:
         return [self[value] for value in graph.outputs]
 
     def _record(self, value: ir.Value, fact: Fact) -> None:
-        if (fact.dtype is None or fact.dims is None) and not fact.absent:
+        if (not fact.dtype or fact.dims is None) and not fact.absent:
             declared = _declared(value)
             dims = declared.dims if fact.dims is None else fact.dims
             fact = Fact(fact.dtype or declared.dtype, dims)
@@ -212,7 +234,7 @@ class Facts:
         given = self.attributes(node)
         if is_pad(node):
             return [self._padded(node, given)]
-        if not node.outputs or any(value is None for value in given.values()):
+        if not self.is_well_formed(node):
             return ()
         if not node.domain and (fact := self._fold(node, given)):
             return [fact]
@@ -256,6 +278,9 @@ class Facts:
             if all(isinstance(end, int | None) for end in ends):
                 dims = inputs[0].dims[slice(*ends)]
                 return Fact(ir.DataType.INT64, (len(dims),), np.array(dims, object))
+        if op == "Size" and inputs[0].dims is not None:
+            count = self.algebra.product(*inputs[0].dims)
+            return Fact(ir.DataType.INT64, (), np.array(count, object))
         if params := self.quantisation(node):
             if (one := quantisation.fold(op, params, inputs[0].constant)) is not None:
                 return Fact(ir.DataType.from_numpy(one.dtype), one.shape, one)

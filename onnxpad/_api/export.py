@@ -23,6 +23,7 @@ from onnxpad._compare.machines import RunnerLike
 from onnxpad._files.load import load
 from onnxpad._files.save import check_destination, save
 from onnxpad._meaning.pad import Mode
+from onnxpad._plan import policies
 from onnxpad._progress import Progress
 from onnxpad._report import OnnxPadError, Report, printable
 from onnxpad._targets import DEFAULT
@@ -70,7 +71,7 @@ def export(
         UserWarning: For each error finding, and if the file is not verified against the module.
     """
     import onnxpad.torch  # noqa: F401, PLC0415  (it says what to install)
-    from onnxpad._export.subject import Subject  # noqa: PLC0415
+    from onnxpad._export.subject import Exported  # noqa: PLC0415
 
     if not isinstance(version := parse_opset(opset_version or 19), int):
         raise OnnxPadError(f"opset_version must be a number, not '{version}'.")
@@ -88,7 +89,7 @@ def export(
         tolerance=tolerance,
     )
     with _progress.shown("Exporting") as progress:
-        subject = Subject(module, args, torch_options)
+        subject = Exported(module, args, torch_options)
         result = _export_and_fix(subject, f, asked, version, progress, thaws=thaw)
     loud = [
         f"{finding.code}: {finding.cause} {finding.remedy}"
@@ -113,7 +114,8 @@ def _export_and_fix(
 
     def fix(path: Path, ranges: Ranges) -> Report:
         # Stock torch writes a wrap as slices, so a wrap Pad that is slow would be our doing.
-        goal = replace(asked.goal, ranges=ranges, new_mode=Mode.WRAP, assumes_no_length=True)
+        goal = replace(asked.goal, ranges=ranges, new_mode=Mode.WRAP)
+        goal = goal.under(policies.assume_no_length)
         return run_fix(path, path, replace(asked, goal=goal), progress).report
 
     output = Path(f) if isinstance(f, str | os.PathLike) else None

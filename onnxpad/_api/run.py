@@ -30,15 +30,18 @@ from onnxpad._files.save import check_destination, write_atomically
 from onnxpad._meaning.pad import Array
 from onnxpad._passes.context import Goal
 from onnxpad._plan.findings import diagnose
+from onnxpad._progress import Progress
 from onnxpad._read.describe import data_nodes
 from onnxpad._read.survey import Survey, survey
 from onnxpad._read.windows import is_window
 from onnxpad._report import Finding, OnnxPadError, printable
 from onnxpad._runtime.library import library_for
-from onnxpad._runtime.profile import Step
+from onnxpad._runtime.profile import ProfiledNode
 from onnxpad._runtime.providers import onnxruntime
 from onnxpad._runtime.sessions import one_target
 from onnxpad._targets import DEFAULT
+from onnxpad._tiles.seams import Seam, feeds_for, seams
+from onnxpad._tiles.tiled import Tiled
 
 _TIMED_RUNS = 5
 # onnxruntime adds to the name of a node that it inlines or replaces, and this survives.
@@ -122,6 +125,46 @@ def run(
     )
 
 
+@dataclass(frozen=True)
+class TiledReport:
+    """`seams` is None if there was no whole run, and `not_compared` then says why."""
+
+    target: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    halo: dict[int, int | None]
+    given_halo: int | None
+    seams: tuple[Seam, ...] | None
+    not_compared: str | None
+    output: str | None
+
+
+def run_tiles(
+    model: Path,
+    target: str,
+    given: Mapping[str, Any],
+    output: str | None,
+    *,
+    tile: int | None,
+    halo: int | None,
+    progress: Progress,
+) -> TiledReport:
+    source = load(model)
+    check_output(output, model, source)
+    tiled = Tiled(source, tile, halo, target, None, progress)
+    outputs = tiled.run(feeds := feeds_for(tiled, given))
+    arrays = named_arrays(source, outputs)
+    if output is not None:
+        write_atomically(Path(output), npz.encode(arrays))
+    found: tuple[Seam, ...] | NotRun = NotRun("the halo is the exact one")
+    if halo is not None:
+        progress("Running the whole input, to compare")
+        found = seams(tiled, source, target, feeds, outputs)
+    exact = {position: axis.halo.size for position, axis in tiled.axes.items()}
+    errors, why = (None, found.reason) if isinstance(found, NotRun) else (found, None)
+    return TiledReport(target, describe(feeds), describe(arrays), exact, halo, errors, why, output)
+
+
 def check_output(output: str | None, model: Path, source: Source) -> None:
     if output is not None:
         check_destination(output, source.weights.files)
@@ -178,7 +221,7 @@ def _copies(placed: onnx.ModelProto) -> dict[str, set[int]]:
 
 
 def _pad_runs(
-    labels: Sequence[str], steps: Sequence[Step], copies: Mapping[str, set[int]]
+    labels: Sequence[str], steps: Sequence[ProfiledNode], copies: Mapping[str, set[int]]
 ) -> tuple[PadRun, ...]:
     providers: list[dict[str, list[str]]] = [{} for _ in labels]
     for step in steps:
@@ -191,7 +234,7 @@ def _pad_runs(
     )
 
 
-def _share(steps: Sequence[Step], copies: Mapping[str, set[int]]) -> float:
+def _share(steps: Sequence[ProfiledNode], copies: Mapping[str, set[int]]) -> float:
     leaves = [step for step in steps if step.op_type not in _HOLDS_A_GRAPH]
     padding = [step for step in leaves if _TAG.search(step.node) or copies.get(step.node)]
     return sum(s.microseconds for s in padding) / max(sum(s.microseconds for s in leaves), 1)

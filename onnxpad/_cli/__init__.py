@@ -264,8 +264,8 @@ def run(
     if is_tiled and profile:
         raise OnnxPadError("--profile is for one run, so it does not go with --tile or --halo.")
     with shown("Running the model", after=0) as progress:
+        from onnxpad._api.run import TiledReport, run_tiles
         from onnxpad._api.run import run as run_model
-        from onnxpad._api.run_tiles import TiledReport, run_tiles
         from onnxpad._cli.arguments import read_inputs
         from onnxpad._targets import DEFAULT
 
@@ -297,9 +297,10 @@ def show_halo(*, model: Path, as_json: bool) -> bool:
       onnxpad halo upscaler.onnx
     """
     with shown("Reading the model", after=0):
-        from onnxpad._api.halo import recipes
+        from onnxpad._files.load import load
+        from onnxpad._tiles.halo import axes_of, recipe
 
-        found = recipes(model)
+        found = [recipe(axis) for axis in axes_of(load(model)).values()]
     if as_json:
         print_json(ok=True, axes=found)
     else:

@@ -10,16 +10,25 @@ from onnxpad._cli.runs import tensors
 from onnxpad._cli.text import say
 
 if TYPE_CHECKING:
-    from onnxpad._api.run_tiles import TiledReport
+    from onnxpad._api.run import TiledReport
 
 
 def halos(axes: Sequence[Mapping[str, Any]]) -> None:
     for axis in axes:
         heading = f"Axis {axis['axis']} of {axis['inputs'][0]['name']}: "
         if axis["size"] is None:
-            say((heading, "bold"), ("unbounded", "yellow"), f", from node {axis['unbounded_by']}.")
-            say(f"  {axis['reason']} No overlap makes tiles exact.")
-            say("  To see how near one comes, use `onnxpad run --tile N --halo N`.")
+            say(
+                (heading, "bold"),
+                ("no halo is known", "yellow"),
+                f", from node {axis['unbounded_by']}.",
+            )
+            say(f"  {axis['reason']}")
+            for each in axis["obstacles"]:
+                first, *more = each["nodes"]
+                kind = each["kind"][:1].upper() + each["kind"][1:]
+                kind += ", which is not followed" * (not each["is_followed"])
+                say(f"  {kind}: {first}", f" and {len(more)} more" * bool(more))
+            say("  To see how near an overlap comes, use `onnxpad run --tile N --halo N`.")
             continue
         figures = "halo {size} (reads {before} back and {after} ahead), stride {stride}."
         say((heading, "bold"), figures.format_map(axis))
@@ -56,7 +65,7 @@ def _times(scale: str) -> str:
 
 def run_report(report: TiledReport) -> None:
     exact = ", ".join(
-        f"{'unbounded' if size is None else size} on axis {axis}"
+        f"{'not known' if size is None else size} on axis {axis}"
         for axis, size in report.halo.items()
     )
     halo = f"The halo is {exact}."

@@ -122,7 +122,7 @@ class Inputs:
         return all(map(is_sound, self._inputs.values()))
 
     def attempts(self, min_length: int = 1) -> Iterator[list[Feeds]]:
-        """For each size in turn, the ways to spread it over the dynamic axes. None repeats.
+        """Yield one group of distinct feeds for each size.
 
         Raises CannotGenerate if there is not even one.
         """

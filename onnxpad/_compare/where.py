@@ -20,7 +20,7 @@ from onnxpad._meaning.pad import Array
 _SHORTEST = 3  # every element of a shorter axis is at one of its ends
 
 
-class Edge(NamedTuple):
+class BorderSide(NamedTuple):
     """The first `depth` positions of an axis, or the last ones if `at_end`."""
 
     axis: int
@@ -41,7 +41,7 @@ class Where:
     index: tuple[int, ...]
     got: str
     wanted: str
-    edges: tuple[Edge, ...] = ()
+    edges: tuple[BorderSide, ...] = ()
     is_corner: bool = False
     largest_error: float | None = None
 
@@ -67,7 +67,7 @@ def has_channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) > 3 and shape[-1] <= 4 < shape[1]
 
 
-def _edges(wrong: Array) -> tuple[tuple[Edge, ...], bool]:
+def _edges(wrong: Array) -> tuple[tuple[BorderSide, ...], bool]:
     """The shallowest edges that hold every wrong element, each at most a quarter of its axis."""
     spatial = range(2 if wrong.ndim > 3 else 1 if wrong.ndim == 3 else 0, wrong.ndim)
     axes = [axis for axis in spatial if wrong.shape[axis] >= _SHORTEST]
@@ -88,12 +88,12 @@ def _edges(wrong: Array) -> tuple[tuple[Edge, ...], bool]:
         if depth <= max(wrong.shape[side[0]] // 4, 1)
     }
     if len(whole := [side for side, holds in inside.items() if holds.all()]) > 1:
-        return tuple(Edge(*side, depth) for side in whole), True
+        return tuple(BorderSide(*side, depth) for side in whole), True
     edges, left = [], np.ones(len(places[0]), bool)
     while left.any():
         side = max(inside, key=lambda s: np.count_nonzero(inside[s] & left), default=None)
         if side is None or not (inside[side] & left).any():
             return (), False
-        edges.append(Edge(*side, int(distances[side][inside[side] & left].max()) + 1))
+        edges.append(BorderSide(*side, int(distances[side][inside[side] & left].max()) + 1))
         left &= ~inside[side]
     return tuple(sorted(edges)), False

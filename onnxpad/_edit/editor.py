@@ -1,4 +1,4 @@
-"""The one place that changes a graph."""
+"""Applies changes to a model. The passes only propose them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxpad._edit.names import origin, site_label
 from onnxpad._edit.patch import (
     Adapter,
+    Branch,
     Change,
     Declaration,
     Fragment,
@@ -88,6 +89,8 @@ class _Editor:
             case Adapter(value, fragment, is_output):
                 node = self._after_output(value) if is_output else self._after_input(value)
                 self._replace(node, self._splice(fragment, node))
+            case Branch(node, graph):
+                self._take(graph, node)
             case OwnFunction(function, calls):
                 self._call_a_copy(function, calls)
             case Declaration(value, dtype, shape):
@@ -238,6 +241,18 @@ class _Editor:
             self._replace(node, copy.outputs)
         else:
             self._replace(node, [value])
+
+    def _take(self, branch: ir.Graph, node: ir.Node) -> None:
+        nodes, results = list(branch), list(branch.outputs)
+        ends = [ir.node("Identity", [y], name=self._fresh(site_label(node))) for y in results]
+        branch.outputs.clear()
+        branch.remove(nodes)
+        for inner in nodes:  # its names were its own, and may be in use outside
+            inner.name = self._fresh(site_label(inner))
+            for value in (value for value in inner.outputs if value.name):
+                value.name = self._fresh(str(value.name))
+        _graph_of(node).insert_before(node, nodes + ends)
+        self._replace(node, [end.outputs[0] for end in ends])
 
     def _after_input(self, value: ir.Value) -> ir.Node:
         """A node that copies it for all its readers."""

@@ -122,4 +122,12 @@ class Adapter:
     is_output: bool
 
 
-Change = Patch | Replacement | Adapter | OwnFunction | Declaration | Opset | Name
+@dataclass(frozen=True)
+class Branch:
+    """Puts the nodes of one of its graphs in the place of an If."""
+
+    node: ir.Node
+    graph: ir.Graph
+
+
+Change = Branch | Patch | Replacement | Adapter | OwnFunction | Declaration | Opset | Name

@@ -14,7 +14,7 @@ import numpy as np
 from onnxpad._analysis import turns
 from onnxpad._analysis.values import Facts
 from onnxpad._export import guards
-from onnxpad._export.axes import Lengths
+from onnxpad._export.axes import AxisLengths
 from onnxpad._export.samples import Samples
 from onnxpad._meaning.pad import Array
 
@@ -32,7 +32,7 @@ class Assumptions:
         self._was_run = np.arange(len(self._sizes)) < len(samples.taken)
         distances = np.abs(np.log(np.maximum(self._sizes, 1) / np.maximum(known[0], 1))).sum(1)
         self._nearest_first = np.argsort(distances, kind="stable")
-        self.refusals: dict[Lengths, guards.Guard] = {}
+        self.refusals: dict[AxisLengths, guards.Guard] = {}
 
     def of_torch(self, program: Any, *, is_given: bool) -> str | None:
         """A program that `is_given` has no other side to run."""

@@ -13,11 +13,11 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
-from onnxpad._export.subject import Subject
+from onnxpad._export.subject import Exported
 from onnxpad._meaning.pad import LONGEST, Array
 from onnxpad._report import OnnxPadError, printable
 
-Lengths = tuple[int, ...]
+AxisLengths = tuple[int, ...]
 """One for each variable."""
 
 _DRAWS = 4096
@@ -49,7 +49,7 @@ class Place:
 
 
 class Axes:
-    def __init__(self, subject: Subject, dims: Mapping[str, tuple[int, int]]) -> None:
+    def __init__(self, subject: Exported, dims: Mapping[str, tuple[int, int]]) -> None:
         """`dims` narrow the ranges of the axes of those names."""
         self._subject, self._dims = subject, dims
         self.variables: list[Variable] = []
@@ -63,24 +63,24 @@ class Axes:
             self._of_dynamic_axes(subject.options.get("dynamic_axes") or {})
 
     @property
-    def example(self) -> Lengths:
+    def example(self) -> AxisLengths:
         return tuple(variable.example for variable in self.variables)
 
-    def allows(self, lengths: Lengths) -> bool:
+    def allows(self, lengths: AxisLengths) -> bool:
         pairs = zip(self.variables, lengths, strict=True)
         return all(max(v.low, 1) <= n <= v.high or n == v.example for v, n in pairs)
 
-    def shapes(self, lengths: Lengths) -> dict[int, list[int]]:
+    def shapes(self, lengths: AxisLengths) -> dict[int, list[int]]:
         """Of the inputs that have a dynamic axis, by the index of their leaves."""
         found = {place.leaf: list(self._subject.leaves[place.leaf].shape) for place in self.places}
         for place in self.places:
             found[place.leaf][place.axis] = place.length(lengths[place.variable])
         return found
 
-    def elements(self, lengths: Lengths) -> int:
+    def elements(self, lengths: AxisLengths) -> int:
         return sum(map(math.prod, self.shapes(lengths).values()))
 
-    def inputs(self, lengths: Lengths) -> list[Any]:
+    def inputs(self, lengths: AxisLengths) -> list[Any]:
         shapes = self.shapes(lengths)
         leaves = enumerate(self._subject.leaves)
         return [_resized(x, shapes[i]) if i in shapes else x for i, x in leaves]
@@ -96,7 +96,7 @@ class Axes:
             taken.append((leaf, variable.example))
         return [tuple(group) for group in found.values()]
 
-    def candidates(self, first: Sequence[Lengths]) -> Array:
+    def candidates(self, first: Sequence[AxisLengths]) -> Array:
         """`first`, and then sizes within the ranges: each length of an axis, and random ones."""
         rng, groups, count = np.random.default_rng(0), self.groups(), len(self.variables)
         group_of = [next(g for g, group in enumerate(groups) if i in group) for i in range(count)]

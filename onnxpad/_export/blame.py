@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxpad._export.axes import Lengths
+from onnxpad._export.axes import AxisLengths
 from onnxpad._export.frozen import Frozen
 from onnxpad._export.lines import Line
 from onnxpad._export.samples import Sample, Samples
-from onnxpad._export.subject import Subject
+from onnxpad._export.subject import Exported
 from onnxpad._export.thaw.proof import Thaw, covering
 from onnxpad._export.watch import Event, Key, Watch
 
@@ -39,9 +39,11 @@ class Blame:
 class Blamer:
     """`traced` is the size at which the export was made."""
 
-    def __init__(self, subject: Subject, samples: Samples, thaw: Thaw, traced: Lengths) -> None:
+    def __init__(
+        self, subject: Exported, samples: Samples, thaw: Thaw, traced: AxisLengths
+    ) -> None:
         self._subject, self._samples, self._thaw, self._traced = subject, samples, thaw, traced
-        self._runs: dict[Lengths, dict[Key, Event]] = {}
+        self._runs: dict[AxisLengths, dict[Key, Event]] = {}
         self._calling: set[Line] = set()
 
     def __call__(self, sample: Sample) -> Blame:
@@ -77,7 +79,7 @@ class Blamer:
         around = [d for d in left if d.line.number <= line.number <= d.last_line]
         return Blame(is_padding, line, self._thaw.left[around[-1]] if around else "")
 
-    def _events(self, sizes: Sequence[Lengths]) -> list[dict[Key, Event]]:
+    def _events(self, sizes: Sequence[AxisLengths]) -> list[dict[Key, Event]]:
         if missing := [lengths for lengths in sizes if lengths not in self._runs]:
             with self._thaw.applied():
                 for lengths in missing:

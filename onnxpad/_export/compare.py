@@ -17,11 +17,11 @@ from onnxpad._compare.inputs import Feeds, shapes_of
 from onnxpad._compare.machines import Machines
 from onnxpad._compare.outcome import Crashed, Failure, NotRun, Outcome, Refused
 from onnxpad._export.assumptions import Assumptions
-from onnxpad._export.axes import Axes, Lengths
+from onnxpad._export.axes import Axes, AxisLengths
 from onnxpad._export.blame import Blame, Blamer
 from onnxpad._export.frozen import Frozen
 from onnxpad._export.samples import Sample, Samples
-from onnxpad._export.subject import Subject, as_array, like
+from onnxpad._export.subject import Exported, as_array, like
 from onnxpad._export.thaw.proof import covering
 from onnxpad._files.convert import to_ir
 from onnxpad._files.load import load
@@ -33,11 +33,11 @@ from onnxpad._verify.reference import Reference
 _FAINT = 1e-30  # below this, float32 has too few bits left to compare
 _MOST_BLAMED = 6
 
-Run = Callable[[Lengths], Outputs | Refused | Crashed]
+ExportRun = Callable[[AxisLengths], Outputs | Refused | Crashed]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ExportVerdict:
     """`wrong` counts the sizes at which the file is in error.
 
     It `is_explained` if a line that is frozen accounts for that, and so would in any other export.
@@ -53,13 +53,13 @@ class Comparison:
     """With no `machines`, only the module's own conditions are read."""
 
     def __init__(
-        self, subject: Subject, axes: Axes, samples: Samples, machines: Machines | None
+        self, subject: Exported, axes: Axes, samples: Samples, machines: Machines | None
     ) -> None:
         self._subject, self._axes, self._samples, self._machines = subject, axes, samples, machines
         self._runtime = DEFAULT
         self._assumed = Assumptions(samples) if samples.taken and axes.variables else None
 
-    def __call__(self, path: Path, blame: Blamer, frozen: Frozen) -> Verdict:
+    def __call__(self, path: Path, blame: Blamer, frozen: Frozen) -> ExportVerdict:
         if not (taken := self._samples.taken):
             reason = self._samples.refused[self._axes.example]
             return self._withheld(f"the module does not run: {reason}")
@@ -86,17 +86,17 @@ class Comparison:
             return self._withheld(detail, str(line.line) if line else "")
         return verdict if self._machines else replace(verdict, findings=())
 
-    def _withheld(self, detail: str, line: str = "") -> Verdict:
+    def _withheld(self, detail: str, line: str = "") -> ExportVerdict:
         finding = kinds.NOT_VERIFIED(line, detail=detail.rstrip("."))
         return self._verdict("not compared", detail, [finding])
 
     def _verdict(
         self, status: Status, detail: str, found: Sequence[Finding] = (), wrong: int = 0
-    ) -> Verdict:
+    ) -> ExportVerdict:
         step = Verification("module", self._runtime, status, detail.rstrip("."))
-        return Verdict(step, (*found,), wrong)
+        return ExportVerdict(step, (*found,), wrong)
 
-    def _ran(self, machines: Machines, path: Path, blame: Blamer) -> Verdict:
+    def _ran(self, machines: Machines, path: Path, blame: Blamer) -> ExportVerdict:
         source = load(path)
         inputs = matched_inputs(self._subject, source.skeleton.graph)
         reference = Reference(machines, facts := Facts(to_ir(source.skeleton), source.weights))
@@ -104,7 +104,7 @@ class Comparison:
         doubt = self._assumed and self._assumed.of_the_file(facts, names)
         self._runtime, file = reference.name, reference.open(source)
 
-        def feeds_at(lengths: Lengths) -> Feeds:
+        def feeds_at(lengths: AxisLengths) -> Feeds:
             leaves = self._axes.inputs(lengths)
             return {value.name: as_array(leaves[index]) for index, value in inputs.items()}
 
@@ -172,10 +172,10 @@ class Comparison:
                     return f"no other length of '{printable(value.name)}' on axis {axis} was taken"
         return None
 
-    def _shapes(self, lengths: Lengths) -> str:
+    def _shapes(self, lengths: AxisLengths) -> str:
         return " and ".join(map(str, self._axes.shapes(lengths).values()))
 
-    def _changed(self, lengths: Lengths) -> str:
+    def _changed(self, lengths: AxisLengths) -> str:
         pairs = zip(self._axes.variables, lengths, strict=True)
         return ", ".join(variable.label for variable, n in pairs if n != variable.example)
 
@@ -185,7 +185,7 @@ class Comparison:
         kind = kinds.FROZEN_PADDING if blame.is_padding else kinds.EXPORT_DIFFERS
         return kind(self._changed(sample.lengths), cause=cause)
 
-    def _of_a_program(self, run: Run | None) -> Iterator[Finding]:
+    def _of_a_program(self, run: ExportRun | None) -> Iterator[Finding]:
         """A program has no Python left to ask, but refuses sizes that it was not traced for."""
         for lengths, guard in self._assumed.refusals.items() if self._assumed else ():
             is_silent = run is None or isinstance(run(lengths), Sequence)
@@ -195,7 +195,7 @@ class Comparison:
                 return
 
 
-def matched_inputs(subject: Subject, graph: onnx.GraphProto) -> dict[int, onnx.ValueInfoProto]:
+def matched_inputs(subject: Exported, graph: onnx.GraphProto) -> dict[int, onnx.ValueInfoProto]:
     """The graph's inputs, by the index of their leaves. TorchScript drops those that are unused."""
     weights = {tensor.name for tensor in graph.initializer}
     values = [value for value in graph.input if value.name not in weights]

@@ -16,11 +16,11 @@ import torch
 from onnxpad import _findings as kinds
 from onnxpad._analysis.symbols import Ranges
 from onnxpad._compare.machines import REFERENCE, Machines
-from onnxpad._export.axes import Axes, Lengths
+from onnxpad._export.axes import Axes, AxisLengths
 from onnxpad._export.blame import Blamer
-from onnxpad._export.compare import Comparison, Verdict, matched_inputs
+from onnxpad._export.compare import Comparison, ExportVerdict, matched_inputs
 from onnxpad._export.samples import Samples
-from onnxpad._export.subject import Subject
+from onnxpad._export.subject import Exported
 from onnxpad._export.thaw.proof import Thaw, prove
 from onnxpad._export.tracer import ExportError, trace
 from onnxpad._meaning.pad import LONGEST
@@ -36,11 +36,11 @@ class Attempt:
     path: Path
     report: Report
     thaw: Thaw
-    verdict: Verdict
+    verdict: ExportVerdict
 
 
 def best_export(
-    subject: Subject,
+    subject: Exported,
     ranges: Ranges,
     opset: int,
     folder: Path,
@@ -84,7 +84,7 @@ def best_export(
         return min(made, key=lambda attempt: attempt.verdict.wrong)
 
 
-def _ways(thaw: Thaw, samples: Samples, subject: Subject) -> Iterator[tuple[Thaw, Lengths]]:
+def _ways(thaw: Thaw, samples: Samples, subject: Exported) -> Iterator[tuple[Thaw, AxisLengths]]:
     example = samples.axes.example
     yield thaw, example
     if thaw.thawed:
@@ -94,7 +94,7 @@ def _ways(thaw: Thaw, samples: Samples, subject: Subject) -> Iterator[tuple[Thaw
         yield replace(thaw, thawed=(), left=thaw.left | dict.fromkeys(thaw.thawed, why)), example
 
 
-def _with_ranges(ranges: Ranges, subject: Subject, axes: Axes, path: Path) -> Ranges:
+def _with_ranges(ranges: Ranges, subject: Exported, axes: Axes, path: Path) -> Ranges:
     """With those that were declared to torch, under the names that the file gives its axes."""
     ranges = dict(ranges)
     with contextlib.suppress(OnnxPadError):

@@ -16,11 +16,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxpad._export import bounds
-from onnxpad._export.axes import Axes, Lengths
+from onnxpad._export.axes import Axes, AxisLengths
 from onnxpad._export.bounds import Bounds
 from onnxpad._export.lines import Line
-from onnxpad._export.subject import Subject
-from onnxpad._export.watch import Event, Key, Read, SizeBounds, Watch
+from onnxpad._export.subject import Exported
+from onnxpad._export.watch import Event, Key, SizeBounds, SizeRead, Watch
 from onnxpad._meaning.pad import LONGEST, Array
 from onnxpad._progress import Progress
 from onnxpad._report import brief
@@ -36,23 +36,23 @@ _MOST_WORK = 10**8  # elements made while scanning: about a second
 class Sample:
     """It `is_degenerate` if it is so small that some tensor has become empty."""
 
-    lengths: Lengths
+    lengths: AxisLengths
     outputs: list[Array]
     events: dict[Key, Event]
     largest: int
     seconds: float
     is_degenerate: bool
-    reads: dict[Read, list[int]]
+    reads: dict[SizeRead, list[int]]
     work: int
 
 
 class Samples:
     """`taken` begins with the example, unless the module refuses even that."""
 
-    def __init__(self, subject: Subject, axes: Axes, progress: Progress) -> None:
+    def __init__(self, subject: Exported, axes: Axes, progress: Progress) -> None:
         self._subject, self.axes, self._progress = subject, axes, progress
         self.taken: list[Sample] = []
-        self.refused: dict[Lengths, str] = {}
+        self.refused: dict[AxisLengths, str] = {}
         self._events: dict[Key, list[Event]] = defaultdict(list)
         self._groups, self._empties = axes.groups(), 0
         self._constants: set[int] = set()
@@ -71,7 +71,7 @@ class Samples:
         One that is the same in every sample is taken to be fixed, and one that is always a
         variable's length to be that variable.
         """
-        known: dict[tuple[Read, int], Bounds] = {}
+        known: dict[tuple[SizeRead, int], Bounds] = {}
         for read in dict.fromkeys(read for sample in self.taken for read in sample.reads):
             having = [sample for sample in self.taken if read in sample.reads]
             for turn in range(max(len(sample.reads[read]) for sample in having)):
@@ -81,7 +81,7 @@ class Samples:
                     known[read, size] = bounds.either(known.get((read, size), within), within)
         return known
 
-    def _bounds_of(self, seen: Mapping[Lengths, int]) -> Bounds:
+    def _bounds_of(self, seen: Mapping[AxisLengths, int]) -> Bounds:
         variables, sizes = self.axes.variables, set(seen.values())
         for place in self.axes.places:
             if all(size == place.length(each[place.variable]) for each, size in seen.items()):
@@ -97,10 +97,10 @@ class Samples:
         least = min(sizes) if has_least else min(*sizes, 1)
         return Bounds(least, max(sizes) if has_most else math.inf)
 
-    def is_tiny(self, lengths: Lengths) -> bool:
+    def is_tiny(self, lengths: AxisLengths) -> bool:
         return any(2 * n <= m for n, m in zip(lengths, self.axes.example, strict=True))
 
-    def most_uneven(self) -> Lengths:
+    def most_uneven(self) -> AxisLengths:
         """No smaller than the example, and with the fewest remainders that are zero."""
 
         def evens(sample: Sample) -> int:
@@ -112,10 +112,10 @@ class Samples:
         larger = (s for s in self.taken if all(map(operator.ge, s.lengths, example)))
         return min(larger, key=evens).lengths
 
-    def _standard(self) -> Iterator[Lengths]:
+    def _standard(self) -> Iterator[AxisLengths]:
         example, variables = self.axes.example, self.axes.variables
 
-        def within(lengths: Iterator[int]) -> Lengths:
+        def within(lengths: Iterator[int]) -> AxisLengths:
             pairs = zip(variables, lengths, strict=True)
             return tuple(min(max(n, v.low, 1), v.high) for v, n in pairs)
 
@@ -160,7 +160,7 @@ class Samples:
                     if len(self.taken) + len(self.refused) < most:
                         self.take(self._with(group, round(length)))
 
-    def _with(self, group: Sequence[int], length: int) -> Lengths:
+    def _with(self, group: Sequence[int], length: int) -> AxisLengths:
         return tuple(length if i in group else n for i, n in enumerate(self.axes.example))
 
     def unturned(self) -> Line | None:
@@ -178,7 +178,7 @@ class Samples:
         That finds what does not grow evenly, as `n % 32 == 29` and `h == 37 and w == 91` do.
         Sizes that show nothing new are not kept, and a module that is slow gets few.
         """
-        work, tried = 0, set[Lengths]()
+        work, tried = 0, set[AxisLengths]()
         for _ in range(_MOST_STEPS):
             for key in [key for key in self._events if self._is_one_sided(key)]:
                 reaching = [sample for sample in self.taken if key in sample.events]
@@ -219,17 +219,17 @@ class Samples:
         is_moving = len({event.value for event in events}) > 1 or 2 * len(events) <= len(self.taken)
         return is_moving and any(event.is_open for event in events) and not key.line.only_raises
 
-    def _around(self, base: Lengths) -> Iterator[Lengths]:
+    def _around(self, base: AxisLengths) -> Iterator[AxisLengths]:
         for step in (*range(1, 65), *(2**power for power in range(7, 13))):
             for group, sign in itertools.product(self._groups, (1, -1)):
                 lengths = tuple(n + sign * step * (i in group) for i, n in enumerate(base))
                 if self.axes.allows(lengths):
                     yield lengths
 
-    def is_known(self, lengths: Lengths) -> bool:
+    def is_known(self, lengths: AxisLengths) -> bool:
         return lengths in self.refused or any(s.lengths == lengths for s in self.taken)
 
-    def _fits(self, lengths: Lengths) -> bool:
+    def _fits(self, lengths: AxisLengths) -> bool:
         """Attention grows with the square of a length, so the growth seen so far is carried on."""
         if not self.taken:
             return True
@@ -247,7 +247,7 @@ class Samples:
         quickest = min(sample.seconds for sample in self.taken)  # what no size accounts for
         return is_small and (last.seconds - quickest) * growth <= _MOST_SECONDS
 
-    def take(self, lengths: Lengths) -> None:
+    def take(self, lengths: AxisLengths) -> None:
         """Run the module at one more size, unless that is out of range or too large."""
         if self.axes.allows(lengths) and not self.is_known(lengths) and self._fits(lengths):
             self._progress(f"Running the module at size {len(self.taken) + len(self.refused) + 1}")
@@ -256,7 +256,7 @@ class Samples:
             else:
                 self.refused[lengths] = sample
 
-    def _run(self, lengths: Lengths) -> Sample | str:
+    def _run(self, lengths: AxisLengths) -> Sample | str:
         """The sample, or the module's words for refusing it."""
         start, watch = time.process_time(), Watch()
         try:

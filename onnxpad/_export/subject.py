@@ -16,7 +16,7 @@ from onnxpad._meaning.pad import Array
 from onnxpad._report import OnnxPadError
 
 
-class Subject:
+class Exported:
     """`leaves` are in the order in which the exporter makes inputs of them."""
 
     def __init__(self, module: Any, args: Any, options: dict[str, Any]) -> None:

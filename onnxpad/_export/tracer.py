@@ -16,7 +16,7 @@ import torch
 
 from onnxpad._export import doubles
 from onnxpad._export.frozen import Frozen, noting_symbols
-from onnxpad._export.subject import Subject
+from onnxpad._export.subject import Exported
 from onnxpad._export.torchscript import Trace
 from onnxpad._export.watch import SizeBounds
 from onnxpad._report import MissingExtra, OnnxPadError, brief
@@ -38,7 +38,7 @@ class ExportError(OnnxPadError):
 
 
 def trace(
-    subject: Subject, leaves: Sequence[Any], path: Path, opset: int, known: SizeBounds
+    subject: Exported, leaves: Sequence[Any], path: Path, opset: int, known: SizeBounds
 ) -> Frozen:
     """Export a copy of the module. Raises ExportError."""
     if subject.dynamo and importlib.util.find_spec("onnxscript") is None:

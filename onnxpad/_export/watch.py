@@ -28,7 +28,7 @@ from torch.utils import _pytree
 from onnxpad._export import bounds
 from onnxpad._export.bounds import ANY, ANY_LENGTH, Bounds
 from onnxpad._export.lines import Line, caller, is_the_users, line_of, owner_of
-from onnxpad._export.subject import Subject
+from onnxpad._export.subject import Exported
 from onnxpad.torch._pad import PADS
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
@@ -36,7 +36,7 @@ _CALL = 5000  # a call of torch's takes about as long as making this many elemen
 _SIZED_BY_DATA = "nonzero argwhere masked_select unique unique_consecutive bincount".split()
 _BORDERS = ("cat", "concat", "concatenate", "narrow", "index_select", "__setitem__")
 
-Kind = Literal["test", "remainder", "branch", "number", "key", "count", "border"]
+UseKind = Literal["test", "remainder", "branch", "number", "key", "count", "border"]
 """What an event is.
 
 - test, remainder: a comparison, or a `%`. These guide the search for sizes.
@@ -50,7 +50,7 @@ Kind = Literal["test", "remainder", "branch", "number", "key", "count", "border"
 class Key(NamedTuple):
     """The `turn`-th event of its kind on a line of the function that starts at `owner`."""
 
-    kind: Kind
+    kind: UseKind
     line: Line
     owner: Line
     turn: int
@@ -65,10 +65,10 @@ class Event:
     is_open: bool = field(default=True, compare=False)
 
 
-Read = tuple[Line, int]
+SizeRead = tuple[Line, int]
 """A line that reads a size, and the axis. That is -1 for the number of elements."""
 
-SizeBounds = Mapping[tuple[Read, int], Bounds]
+SizeBounds = Mapping[tuple[SizeRead, int], Bounds]
 """The bounds of a size, by where it is read and by its value there."""
 
 
@@ -89,7 +89,7 @@ class Flag(int):
 
 
 class Size(int):
-    """Its arithmetic is added below."""
+    """An int that records how a size is used. Its arithmetic is added below."""
 
     bounds = ANY
 
@@ -108,7 +108,7 @@ class Size(int):
         return int(plain(self))
 
 
-class Ratio(float):
+class SizeRatio(float):
     """A float that follows from sizes."""
 
     bounds = ANY
@@ -122,17 +122,17 @@ class Ratio(float):
 def plain(number: Any) -> Any:
     if isinstance(number, Size | Flag):
         return int.__add__(number, 0)
-    return float.__add__(number, 0.0) if isinstance(number, Ratio) else number
+    return float.__add__(number, 0.0) if isinstance(number, SizeRatio) else number
 
 
 def bounds_of(number: Any) -> Bounds:
-    if isinstance(number, Size | Flag | Ratio):
+    if isinstance(number, Size | Flag | SizeRatio):
         return number.bounds
     return bounds.exactly(number) if isinstance(number, int | float) else ANY
 
 
 def followed(number: Any, within: Bounds) -> Any:
-    kinds: dict[type, type] = {int: Size, float: Ratio, bool: Flag}
+    kinds: dict[type, type] = {int: Size, float: SizeRatio, bool: Flag}
     if type(number) not in kinds:
         return number
     made = kinds[type(number)](number)
@@ -196,7 +196,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Any, Any], An
     return method
 
 
-for _kind in (Size, Ratio):
+for _kind in (Size, SizeRatio):
     for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod"):
         _function = getattr(operator, _name, divmod)
         setattr(_kind, f"__{_name}__", _arithmetic(_function))
@@ -207,7 +207,7 @@ for _kind in (Size, Ratio):
         setattr(_kind, f"__{_name}__", _comparison(getattr(operator, _name)))
 
 
-def _note(kind: Kind, event: Event) -> Line | None:
+def _note(kind: UseKind, event: Event) -> Line | None:
     """Note it if the user's code did it, and then return that code's function."""
     watch, frame = _WATCH.get(), sys._getframe(2)
     return watch.note(kind, event, frame) if watch and is_the_users(frame) else None
@@ -225,7 +225,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.plain, self._known = plain, known or {}
         self.events: dict[Key, Event] = {}
-        self.reads: dict[Read, list[int]] = defaultdict(list)
+        self.reads: dict[SizeRead, list[int]] = defaultdict(list)
         self._turns: Counter[object] = Counter()
         self.largest, self.empties, self.work = 1, 0, 0
         self.constants: set[int] = set()  # those of the user's functions that have called torch
@@ -240,7 +240,7 @@ class Watch(TorchFunctionMode):
         super().__exit__(*error)  # type: ignore[no-untyped-call]
         self._undo()
 
-    def note(self, kind: Kind, event: Event, frame: FrameType | None) -> Line | None:
+    def note(self, kind: UseKind, event: Event, frame: FrameType | None) -> Line | None:
         if frame is None:
             return None
         line = line_of(frame)
@@ -285,7 +285,7 @@ class Watch(TorchFunctionMode):
 
     def _note_the_stack(self) -> None:
         frame: FrameType | None = sys._getframe(2)
-        while frame and frame.f_code is not Subject.__call__.__code__:
+        while frame and frame.f_code is not Exported.__call__.__code__:
             if is_the_users(frame) and (line := line_of(frame)) not in self.calling:
                 self.calling.add(line)
                 for each in frame.f_code.co_consts:

@@ -16,7 +16,7 @@ from onnxpad._edit.patch import Fragment, Operand
 from onnxpad._files.weights import Weights
 from onnxpad._forms.gather import gather_borders, gather_whole, of_doubles
 from onnxpad._forms.pad_node import custom_op, pad_and_slice, pad_node, pad_one_more, pad_with_fill
-from onnxpad._forms.retyped import Write, dequantised, on_integers, widened
+from onnxpad._forms.retyped import WritePad, dequantised, on_integers, widened
 from onnxpad._forms.slice_concat import Flip, slice_concat
 from onnxpad._forms.small_graph import Builder, Unavailable
 from onnxpad._meaning.op import Op, Surroundings
@@ -26,7 +26,7 @@ from onnxpad._read.pads import stays_representable
 
 CUSTOM_OP = "custom op"
 
-FORMS: dict[str, Write] = {
+FORMS: dict[str, WritePad] = {
     "Pad": pad_node,
     "Pad with its fill": pad_with_fill,
     "Pad and Slice": pad_and_slice,

@@ -12,12 +12,12 @@ from onnxpad._forms.small_graph import Builder, Unavailable
 from onnxpad._meaning.pad import Mode, Pad, decode_fill, encode_fill
 from onnxpad._meaning.quantisation import DEQUANTISE, QUANTISE
 
-Write = Callable[[Builder, ir.Value, Pad], ir.Value]
+WritePad = Callable[[Builder, ir.Value, Pad], ir.Value]
 
 _NARROW = ("bool", "int8", "uint8", "int16", "uint16")
 
 
-def widened(inner: Write) -> Write:
+def widened(inner: WritePad) -> WritePad:
     """Pads narrow integers as floats, between two Casts."""
 
     def write(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
@@ -30,7 +30,7 @@ def widened(inner: Write) -> Write:
     return write
 
 
-def on_integers(inner: Write) -> Write:
+def on_integers(inner: WritePad) -> WritePad:
     """Pads the integers that quantised floats stand for.
 
     An int8 tensor is restated as uint8. onnxruntime does that itself on x86, but only to a plain
@@ -50,7 +50,7 @@ def on_integers(inner: Write) -> Write:
     return write
 
 
-def dequantised(inner: Write) -> Write:
+def dequantised(inner: WritePad) -> WritePad:
     """Pads the floats that integers stand for, between pairs."""
 
     def write(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._analysis.inference import schema
-from onnxpad._analysis.symbols import ARITHMETIC
+from onnxpad._analysis.symbols import ARITHMETIC, Integer
 from onnxpad._edit.editor import array_key, int64s, tensor_of
 from onnxpad._forms.pairs import with_pairs
 from onnxpad._meaning.op import CUSTOM_VERSION
@@ -38,6 +38,8 @@ class Builder:
 
     If the data is `quantised`, the finished graph keeps it so.
     """
+
+    counts_in: type[np.integer[Any]] = np.int64  # the type of the numbers in `compute`
 
     def __init__(
         self,
@@ -188,6 +190,27 @@ class Builder:
             return size
         return self.slice(self.op("Shape", x), [(0, index, index + 1 or END)])
 
+    def size(self, number: Integer, length: Int, least: int = 1) -> Int:
+        """Work out a number that one axis decides, from the `length` of that axis.
+
+        Most are a staircase from the length `least` on, and then take at most four nodes.
+        """
+        if isinstance(number, int) or not number.operands:
+            return number if isinstance(number, int) else length
+        function, low = number.function, number.axis.low if number.axis else 0
+        if function and function.start + low <= least:
+            period, start = function.period, function.start
+            last = function.first(start + period + 1)[start:]
+            if len(jumps := np.flatnonzero(np.diff(last))) == 1:
+                ahead = -(start + low + int(jumps[0]) + 1) % period
+                steps = self.compute("Div", self.compute("Add", length, ahead), period)
+                rest = int(last[0]) - (start + low + ahead) // period * function.step
+                return self.compute("Add", self.compute("Mul", steps, function.step), rest)
+        if (number, length) not in self._made:
+            a, b = (self.size(operand, length, least) for operand in number.operands)
+            self._made[number, length] = self.value(self.compute(number.op, a, b))
+        return self._made[number, length]
+
     def ends(self, axis: Axis) -> tuple[Int, Int]:
         """The two amounts of `axis`."""
         first, second = (self._amount(a) if isinstance(a, RunTime) else a for a in axis.amounts)
@@ -206,10 +229,11 @@ class Builder:
         """Integer arithmetic, done now if both operands are known."""
         if isinstance(a, int) and isinstance(b, int):
             return int(ARITHMETIC[op_type](a, b))
-        if isinstance(b, int) and b == 0 and op_type in ("Add", "Sub"):
+        if isinstance(b, int) and (op_type, b) in (("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)):
             return self.value(a)
         if self.opset < 7:
             raise Unavailable
+        a, b = (np.array([n], self.counts_in) if isinstance(n, int) else n for n in (a, b))
         if op_type in ("Max", "Min") and self.opset < 12:  # they take only floats there
             gap = self.op("Abs", self.op("Sub", a, b))
             twice = self.op("Add" if op_type == "Max" else "Sub", self.op("Add", a, b), gap)

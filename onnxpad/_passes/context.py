@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -17,28 +17,35 @@ from onnxpad._read.survey import Survey
 from onnxpad._targets import Objection, Target
 
 
-class Veto(NamedTuple):
-    """Rules out a patch that made the whole model fail, as `objection` says.
+@dataclass(frozen=True)
+class Decision:
+    """A site that the planner is deciding on, as a policy sees it.
 
-    It holds for the node with this `number`, or with None, for every node.
+    Attributes:
+        number: The place of its node in the original.
+        objections: Those to the site as it is. If it `is_illegal`, the opset has no such node.
+        reasons: A policy adds why it has ruled a patch out, if the report should say so.
     """
 
+    site: Site
     number: int | None
-    form: tuple[str, ...]
-    objection: Objection
+    objections: Sequence[Objection]
+    is_illegal: bool
+    reasons: list[Objection] = field(default_factory=list)
+
+
+Policy = Callable[[Decision, Iterable[Patch]], Iterable[Patch]]
+"""A filter over the patches that are proposed for a site. See `_plan/policies.py`."""
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What the user wants, and what has been learnt from running the whole model.
+    """What the user wants.
 
     Attributes:
         is_cautious: No target was named, so no change may do harm on any runtime.
         new_mode: The mode of the Pads that `edit` or `export` has just made. They must not be slow,
             and a cautious plan must give them a form that is right elsewhere too.
-        assumes_no_length: A site that equals a pad only on a long axis stays, if it can.
-        repair_only: A site that no target objects to stays just as it is.
-        may_change: If given, the numbers of the only nodes that may be rewritten.
     """
 
     targets: tuple[Target, ...]
@@ -47,10 +54,10 @@ class Goal:
     ranges: Ranges = field(default_factory=dict)
     is_cautious: bool = False
     new_mode: Mode | None = None
-    assumes_no_length: bool = False
-    repair_only: bool = False
-    may_change: frozenset[int] | None = None
-    vetoes: tuple[Veto, ...] = ()
+    policies: tuple[Policy, ...] = ()
+
+    def under(self, *policies: Policy) -> Goal:
+        return replace(self, policies=(*self.policies, *policies))
 
 
 class Context:

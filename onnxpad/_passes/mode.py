@@ -10,20 +10,25 @@ What was quantised stays so, and there a zero is the zero point.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._analysis import folding, symbols
+from onnxpad._analysis import folding
 from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.editor import int64s
 from onnxpad._edit.names import EDITED, TO_MULTIPLE
 from onnxpad._edit.patch import Fragment, Replacement
 from onnxpad._files.convert import all_nodes, name_of
+from onnxpad._flow.edges import Edge, Local
+from onnxpad._flow.layout import FollowedAxis, alone
+from onnxpad._flow.local_rules import stays_inside
+from onnxpad._flow.rules import RESIZES
+from onnxpad._flow.walk import Flow
 from onnxpad._forms import windows
 from onnxpad._forms.catalogue import pad_builder
 from onnxpad._forms.pad_node import pad_and_slice
@@ -33,26 +38,22 @@ from onnxpad._meaning.window import Undefined, Window
 from onnxpad._passes import rewrite
 from onnxpad._passes import windows as window_pass
 from onnxpad._passes.context import Context
-from onnxpad._read.axes import RESIZES, Axes, InputAxis
 from onnxpad._read.describe import past_a_pair, quantised_between
 from onnxpad._read.site import PadSite, Site
 from onnxpad._read.windows import is_window, window_of
 
 _UNTRACED = "its axis does not follow from an axis of the model's inputs"
-_FINEST = 64  # a Resize by a ratio with a larger denominator would need as long a border
 
 
 @dataclass(frozen=True)
-class Border:
+class ChangedBorder:
     """A border that is changed on these `axes` of its input.
 
-    A Resize has the `scales` of those axes. It `assumes_multiple` if they hold only at multiples of
-    the net's stride.
+    A Resize `assumes_multiple` if its ratio holds only at multiples of the net's stride.
     """
 
     change: Replacement
     axes: Collection[int]
-    scales: Mapping[int, Fraction] = field(default_factory=dict)
     assumes_multiple: bool = False
 
 
@@ -74,10 +75,11 @@ class _Untraced(_Left):
 
 
 def propose(
-    context: Context, axes: Axes, chosen: Collection[InputAxis] | None, mode: Mode
-) -> tuple[list[Border], list[Unchanged]]:
-    """Sort the borders on the `chosen` axes, or on any spatial one, by whether they can change."""
-    changer, borders, unchanged = _Changer(context, axes, chosen, mode), [], []
+    flow: Flow, chosen: Collection[FollowedAxis] | None, mode: Mode
+) -> tuple[list[ChangedBorder], list[Unchanged]]:
+    """Sort the borders on the `chosen` axes, or on any followed one, by whether they can change."""
+    context = Context(flow.survey)
+    changer, borders, unchanged = _Changer(context, flow, chosen, mode), [], []
     for node in all_nodes(context.facts.model):
         try:
             if border := changer.change(node):
@@ -96,13 +98,13 @@ def propose(
 
 class _Changer:
     def __init__(
-        self, context: Context, axes: Axes, chosen: Collection[InputAxis] | None, mode: Mode
+        self, context: Context, flow: Flow, chosen: Collection[FollowedAxis] | None, mode: Mode
     ) -> None:
-        self._context, self._facts, self._axes, self._mode = context, context.facts, axes, mode
-        self._chosen, self._is_any = set(chosen or axes.spatial), chosen is None
-        self._rank = len({axis.position for axis in axes.spatial})
+        self._context, self._facts, self._flow, self._mode = context, context.facts, flow, mode
+        self._chosen, self._is_any = set(chosen or flow.axes), chosen is None
+        self._rank = len({axis.first.position for axis in flow.axes})
 
-    def change(self, node: ir.Node) -> Border | None:
+    def change(self, node: ir.Node) -> ChangedBorder | None:
         site = self._context.ending_in.get(node.outputs[0]) if node.outputs else None
         if isinstance(site, PadSite):
             return self._pad(site)
@@ -127,40 +129,32 @@ class _Changer:
 
         If the user chose none, an axis that cannot be traced counts too if it `is_spatial`.
         """
-        origins = {i: self._axes.of(x, i) for i in indices}
-        if None in origins.values() and not (self._is_any and is_spatial):
+        layout = self._flow.layout(x)
+        parts = {i: alone(layout[i]) if layout else None for i in indices}
+        lost = self._flow.depends_on(x) - {part.axis for part in map(alone, layout) if part}
+        untraced = {i for i, part in parts.items() if part is None and (lost or not layout)}
+        if untraced and not (self._is_any and is_spatial):
             raise _Untraced(_UNTRACED)
-        return {i for i, origin in origins.items() if not origin or origin.axis in self._chosen}
+        return untraced | {i for i, part in parts.items() if part and part.axis in self._chosen}
 
-    def _pad(self, site: PadSite) -> Border | None:
+    def _pad(self, site: PadSite) -> ChangedBorder | None:
         pad, readers = site.pad, site.around.readers
         growing = [axis.index for axis in pad.axes if axis.may_grow]
         is_ours = TO_MULTIPLE in name_of(site.last)
         if pad.mode is self._mode or is_ours or self._facts.is_constant(site.source):
             return None
-        # Where a pad of the channels stands beside it, a traced axis tells what the others are.
-        traced = [i for i in range(len(pad.shape or ())) if self._is_spatial(site.source, i)]
-        if self._rank and len(traced) >= self._rank:
-            growing = [i for i in growing if i in traced or self._axes.of(site.source, i)]
         feeds = any(len(window.spans) >= self._rank for window in readers)
-        if not (
-            mine := self._among(
-                site.source, growing, is_spatial=feeds and min(growing, default=2) > 1
-            )
-        ):
+        is_spatial = feeds and min(growing, default=2) > 1
+        if not (mine := self._among(site.source, growing, is_spatial=is_spatial)):
             return None
         b = pad_builder(pad, self._facts.opset, site.around)
         ours = [axis for axis in pad.axes if axis.index in mine]
         y = self._grown(b, site.source, pad.with_axes(split(axis)[0] for axis in ours))
         rest = resized(pad, [replace(axis, size=None) for axis in ours])
         y = _padded(b, crop(b, y, ours), rest.with_axes(a for a in pad.axes if a not in ours))
-        return Border(replace_pad(site, b.finish(y), self._context), mine)
+        return ChangedBorder(replace_pad(site, b.finish(y), self._context), mine)
 
-    def _is_spatial(self, x: ir.Value, index: int) -> bool:
-        origin = self._axes.of(x, index)
-        return origin is not None and origin.axis in self._axes.spatial
-
-    def _window(self, node: ir.Node, window: Window) -> Border | None:
+    def _window(self, node: ir.Node, window: Window) -> ChangedBorder | None:
         x, *others = self._facts.inputs(node)
         assert x is not None
         quantised = quantised_between(x, node.outputs[0], self._facts)
@@ -189,43 +183,42 @@ class _Changer:
             rank = len(window.shape)
             bare = window.with_pads([*stated[2:rank], *stated[rank + 2 :]], (None,) * rank)
         outputs = windows.operator(b, bare, y, operands)
-        return Border(replace_window(node, window, b, outputs, self._facts), mine)
+        return ChangedBorder(replace_window(node, window, b, outputs, self._facts), mine)
 
-    def _resize(self, node: ir.Node) -> Border | None:
-        facts, x, given = self._facts, node.inputs[0], self._facts.attributes(node)
-        kind, coordinates = given.get("mode", "nearest"), "asymmetric"
-        if facts.opset >= 11:
-            coordinates = given.get("coordinate_transformation_mode", "half_pixel")
-        rounds = facts.opset >= 11 and given.get("nearest_mode", "round").startswith("round")
-        floors = facts.opset < 11 or given.get("nearest_mode") == "floor"
-        stays_inside = coordinates == "align_corners" or (
-            floors if coordinates == "asymmetric" else rounds
-        )
+    def _resize(self, node: ir.Node) -> ChangedBorder | None:
+        facts, given = self._facts, self._facts.attributes(node)
         is_clamped = not given.get("exclude_outside") and not given.get("antialias")
-        if (kind == "nearest" and stays_inside) or (self._mode is Mode.EDGE and is_clamped):
+        if stays_inside(node.op_type, given, facts.opset) or (
+            is_clamped and self._mode is Mode.EDGE
+        ):
             return None
-        old, new = (self._axes.sized[value].shape for value in (x, node.outputs[0]))
-        if old is None or new is None or None in given.values():
-            raise _Left("its sizes or its attributes are not known")
+        step = self._flow.step_of[node]
+        edges = [edge for edge in step.edges if edge.axis in self._chosen]
+        if others := [edge for edge in edges if not isinstance(edge, Local)]:
+            raise _Left(f"it {others[0].why}")
+        old, new = (facts[value].dims or () for value in (node.inputs[0], node.outputs[0]))
         changed = [
-            i for i, n in enumerate(old) if n != 1 and (n != new[i] or (n is None and i > 1))
+            i for i, pair in enumerate(zip(old, new, strict=False)) if pair[0] not in (1, pair[1])
         ]
-        if not (mine := self._among(x, changed, is_spatial=len(changed) >= self._rank)):
+        self._among(node.inputs[0], changed, is_spatial=False)
+        if not (scales := scales_of(edges)):
             return None
-        if coordinates in ("align_corners", "tf_crop_and_resize"):
-            raise _Left(f"with {coordinates} its samples depend on the whole length")
-        scales = {i: _scale(node, i, facts, self._axes.sized) for i in sorted(mine)}
-        support = {"nearest": 1, "linear": 1}.get(kind, 2)
+        support = 2 if given.get("mode") == "cubic" else 1
         margins = _margins(scales, support)
         if _is_cropped(node, {i: int(margins[i] * scales[i]) for i in scales}, facts):
             return None  # as after an earlier edit, no sample that is kept reads past the edge
-        is_steady = all(_holds_at_every_size(node, *pair, facts) for pair in scales.items())
+        drifts = any(edge.drift != 0 for edge in edges if isinstance(edge, Local))
         change = extend_resize(node, scales, support, self._mode, facts)
-        return Border(change, mine, scales, assumes_multiple=not is_steady)
+        return ChangedBorder(change, set(scales), assumes_multiple=drifts)
 
     def _grown(self, b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
         """Pad the builder's input, which stands for `x`, in the new mode."""
         return _padded(b, b.x, in_mode(pad, self._mode, x, self._facts))
+
+
+def scales_of(edges: Iterable[Edge]) -> dict[int, Fraction]:
+    """What a Resize multiplies each length by, by its position."""
+    return {edge.position: 1 / edge.rate for edge in edges if isinstance(edge, Local)}
 
 
 def in_mode(pad: Pad, mode: Mode, x: ir.Value, facts: Facts) -> Pad:
@@ -266,7 +259,7 @@ def extend_resize(
     y = _padded(b, b.x, pad.with_axes(Axis(i, None, n, n) for i, n in margins.items()))
     inputs = {f"in{i}": value for i, value in enumerate(facts.inputs(node)) if i and value}
     operands = [y, *(v and b.input(f"in{i}") for i, v in enumerate(facts.inputs(node)) if i)]
-    if _has_sizes(node, facts):
+    if len(operands) > 3 and facts[node.inputs[3]].shape != (0,):
         listed = (axis % rank for axis in given.get("axes", range(rank)))
         operands[3] = b.op("Add", operands[3], int64s(2 * cuts.get(i, 0) for i in listed))
     b.main_node = main = b.node(node.op_type, operands, given)
@@ -288,9 +281,8 @@ def _is_cropped(node: ir.Node, cuts: Mapping[int, int], facts: Facts) -> bool:
     readers = [reader for reader, _ in y.uses()]
     if [n.op_type for n in readers] != ["Slice"] or y.is_graph_output():
         return False
-    contents = [facts[value].content for value in readers[0].inputs]
     try:
-        bounds = folding.slice_arguments(contents, facts.attributes(readers[0]))
+        bounds = facts.cuts(readers[0])
     except folding.CANNOT_FOLD:
         return False
     cropped = {
@@ -308,35 +300,3 @@ def _is_a_pad(site: Site) -> bool:
 
 def _padded(b: Builder, x: ir.Value, pad: Pad) -> ir.Value:
     return pad_and_slice(b, x, pad, is_whole=False)
-
-
-def _has_sizes(node: ir.Node, facts: Facts) -> bool:
-    return len(inputs := facts.inputs(node)) > 3 and facts[inputs[3]].shape != (0,)
-
-
-def _scale(node: ir.Node, axis: int, facts: Facts, sized: Facts) -> Fraction:
-    """What a Resize multiplies a length by, when the inputs are multiples of the stride."""
-    given, ends = facts.attributes(node), (node.inputs[0], node.outputs[0])
-    if _has_sizes(node, facts):
-        old, new = ((sized[value].shape or ())[axis] for value in ends)
-        is_plain = given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        scale = Fraction(new, old) if old and new and is_plain else Fraction(0)
-    else:
-        inputs = facts.inputs(node)
-        scales = given.get("scales") or facts[inputs[-1 if len(inputs) < 4 else 2]].constant
-        if scales is None:
-            raise _Left("its scales are known only at run time")
-        rank = len(facts[ends[0]].dims or ())
-        listed = [a % rank for a in given.get("axes", range(rank))]
-        scale = Fraction(float(scales[listed.index(axis)]) if axis in listed else 1)
-    was_open, is_open = ((facts[value].shape or ())[axis] is None for value in ends)
-    if not scale or scale.denominator > _FINEST or (was_open and not is_open):
-        raise _Left("its ratio is not a simple one")
-    return scale
-
-
-def _holds_at_every_size(node: ir.Node, axis: int, scale: Fraction, facts: Facts) -> bool:
-    old, new = ((facts[value].dims or ())[axis] for value in (node.inputs[0], node.outputs[0]))
-    pairs = ((old, scale.numerator), (new, scale.denominator))
-    left, right = (facts.algebra.apply("Mul", *pair) for pair in pairs)
-    return not _has_sizes(node, facts) or symbols.agree(left, right, where_positive=old)

@@ -21,7 +21,7 @@ from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._edit.patch import Change, Fragment, Operand, Opset, Replacement
 from onnxpad._files.convert import all_nodes, label, subgraphs
 from onnxpad._forms.small_graph import Builder, Unavailable
-from onnxpad._passes.opset_rules import Draft, Undefined, apply_step
+from onnxpad._passes.opset_rules import Draft, NotInOpset, apply_step
 from onnxpad._report import OnnxPadError, printable
 
 Agree = Callable[[onnx.ModelProto, onnx.ModelProto], bool]
@@ -55,7 +55,7 @@ def propose(facts: Facts, opset: int, agree: Agree | None) -> Iterator[Change]:
             continue
         try:
             fragment = _by_rule(node, facts, steps, opset)
-        except Undefined as why:
+        except NotInOpset as why:
             raise ConversionError(f"{named} cannot move to opset {opset}, since {why}.") from None
         except Unavailable:
             fragment = _by_converter(node, facts, opset, agree)
@@ -80,7 +80,7 @@ def steps_of(node: ir.Node, start: int, opset: int) -> list[int]:
 
 
 def _by_rule(node: ir.Node, facts: Facts, steps: list[int], opset: int) -> Fragment | None:
-    """None if the node can stay. Raises Undefined, or Unavailable if there is no rule."""
+    """None if the node can stay. Raises NotInOpset, or Unavailable if there is no rule."""
     draft, op = Draft(node, facts, opset), node.op_type
     old, new = schema(op, facts.opset), schema(op, opset)
     assert old is not None and new is not None

@@ -32,7 +32,7 @@ _MOVED: dict[tuple[str, int], tuple[str, ...]] = {
 }
 
 
-class Undefined(Exception):
+class NotInOpset(Exception):
     """The new opset lacks what the node asks for, or means something else by it."""
 
 
@@ -55,7 +55,7 @@ class Draft:
 
 
 def apply_step(draft: Draft, step: int) -> None:
-    """Take the node across the version `step` of its operator. Raises Undefined or Unavailable."""
+    """Take the node across the version `step` of its operator. Raises NotInOpset or Unavailable."""
     op = draft.node.op_type
     if step == 11 and not draft.rising:
         _count_axes_from_the_front(draft)
@@ -77,7 +77,7 @@ def _count_axes_from_the_front(draft: Draft) -> None:
         if axes is None or np.min(axes, initial=0) >= 0:
             return axes
         if not rank:
-            raise Undefined("it has a negative axis, and its rank is not known")
+            raise NotInOpset("it has a negative axis, and its rank is not known")
         return np.where(np.less(axes, 0), np.add(axes, rank), axes).tolist()
 
     for name in draft.given.keys() & {"axis", "axes"}:
@@ -88,7 +88,7 @@ def _count_axes_from_the_front(draft: Draft) -> None:
     if op == "Scan" and any(
         np.min(draft.given.get(f"scan_{end}_axes", 0)) < 0 for end in ("input", "output")
     ):
-        raise Undefined("it has a negative axis")
+        raise NotInOpset("it has a negative axis")
 
 
 def _move(draft: Draft, names: tuple[str, ...]) -> None:
@@ -97,7 +97,7 @@ def _move(draft: Draft, names: tuple[str, ...]) -> None:
         if op == "Slice" and (steps := draft.constant(4)) is not None and (steps == 1).all():
             del draft.inputs[4:]
         if op == "Squeeze" and (axes := draft.constant(1)) is not None and not axes.size:
-            raise Undefined("an empty list of axes would mean all of them there")
+            raise NotInOpset("an empty list of axes would mean all of them there")
         for index, name in enumerate(names, 1):
             if (array := draft.constant(index)) is not None and array.size:
                 is_number = name in ("min", "max", "ratio", "k")
@@ -168,14 +168,14 @@ def _lacks(name: str, *values: str, once_risen: bool = False) -> Callable[[Draft
 
     def rule(draft: Draft) -> None:
         if draft.rising == once_risen and draft.given.get(name) in values:
-            raise Undefined(f"`{name}` cannot be {draft.given[name]} there")
+            raise NotInOpset(f"`{name}` cannot be {draft.given[name]} there")
 
     return rule
 
 
 def _one_scale(draft: Draft) -> None:
     if not draft.rising and draft.facts[draft.node.inputs[1]].dims != ():
-        raise Undefined("its scale must be a scalar there")
+        raise NotInOpset("its scale must be a scalar there")
 
 
 def _may_be_negative(draft: Draft, index: int) -> bool:
@@ -194,19 +194,19 @@ def _gather(draft: Draft) -> None:
     indices = draft.facts.stored(draft.node.inputs[1], _MOST_READ)
     shape = draft.facts[draft.node.inputs[0]].shape
     if indices is None or not shape or not (size := shape[draft.given.get("axis", 0)]):
-        raise Undefined("its indices may be negative")
+        raise NotInOpset("its indices may be negative")
     draft.inputs[1] = np.where(indices < 0, indices + size, indices).astype(indices.dtype)
 
 
 def _one_hot(draft: Draft) -> None:
     if _may_be_negative(draft, 0):
-        raise Undefined("its indices may be negative, and those mean something else there")
+        raise NotInOpset("its indices may be negative, and those mean something else there")
 
 
 def _saturating_cast(draft: Draft) -> None:
     dtype = draft.facts[draft.node.outputs[0]].dtype
     if dtype and dtype.name.endswith("FNUZ") and draft.given.get("saturate", 1):
-        raise Undefined("it casts an infinity to another value there")
+        raise NotInOpset("it casts an infinity to another value there")
 
 
 def _conv_transpose(draft: Draft) -> None:
@@ -215,7 +215,7 @@ def _conv_transpose(draft: Draft) -> None:
     if not is_same and not draft.given.get("output_shape"):
         return
     if (window := window_of(draft.node, draft.facts)) is None:
-        raise Undefined("its amounts cannot be worked out, and are split in another way there")
+        raise NotInOpset("its amounts cannot be worked out, and are split in another way there")
     if any(span.begin != span.end for span in window.spans):
         _state_pads(draft, window, [span.end for span in window.spans])
 
@@ -225,11 +225,11 @@ def _pool(draft: Draft) -> None:
     if not draft.given.get("ceil_mode"):
         return
     if (window := window_of(draft.node, draft.facts)) is None:
-        raise Undefined("its windows cannot be worked out, and ceil_mode differs there")
+        raise NotInOpset("its windows cannot be worked out, and ceil_mode differs there")
     lengths = [(span, n) for span in window.spans for n in (*span.sizes, *span.short_sizes)]
     if any(span.drops_last_window(n) for span, n in lengths):
         if window.counts_padding and any(span.overhang(n) for span, n in lengths):
-            raise Undefined("ceil_mode drops its last window on only one side of opset 22")
+            raise NotInOpset("ceil_mode drops its last window on only one side of opset 22")
         ends = [max(span.end, *(span.ends(n).start for n in span.sizes)) for span in window.spans]
         _state_pads(draft, window, ends)
 

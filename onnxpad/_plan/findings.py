@@ -11,7 +11,7 @@ from onnxpad._files.convert import label
 from onnxpad._meaning.op import CUSTOM_PAD
 from onnxpad._passes.context import Goal
 from onnxpad._plan import lengths
-from onnxpad._plan.planner import Choice, Planner, Trials
+from onnxpad._plan.planner import Choice, Planner, TrialRunner
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
 from onnxpad._report import Finding, Severity
@@ -78,7 +78,7 @@ def other_targets(requested: Sequence[Target]) -> tuple[Target, ...]:
 
 
 def diagnose(
-    survey: Survey, goal: Goal, trials: Trials | None = None
+    survey: Survey, goal: Goal, trials: TrialRunner | None = None
 ) -> tuple[list[Finding], list[Choice]]:
     """Find what is wrong with each site as it is, and whether `fix` would repair it."""
     planner, findings = Planner(survey, goal, trials), list[Finding]()

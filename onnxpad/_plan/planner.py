@@ -18,7 +18,7 @@ from onnxpad._edit.names import origin
 from onnxpad._edit.patch import Patch
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._passes import fuse, merge, remove_empty, rewrite, windows
-from onnxpad._passes.context import Context, Goal, leave
+from onnxpad._passes.context import Context, Decision, Goal, leave
 from onnxpad._plan import caution
 from onnxpad._plan.cost import Cost, cost
 from onnxpad._read.describe import readers_of
@@ -27,7 +27,7 @@ from onnxpad._read.survey import Survey
 from onnxpad._targets import Objection, objections_to
 
 
-class Trials(Protocol):
+class TrialRunner(Protocol):
     def run(self, site: Site, patch: Patch, facts: Facts) -> Sequence[Objection]:
         """Run the site, as the patch would leave it, on each target that is installed."""
 
@@ -71,7 +71,7 @@ class Planner:
         self,
         survey: Survey,
         goal: Goal,
-        trials: Trials | None,
+        trials: TrialRunner | None,
         numbers: Mapping[ir.Node, int] | None = None,
     ) -> None:
         self._context, self._goal, self._trials = Context(survey), goal, trials
@@ -109,15 +109,8 @@ class Planner:
     def choose(self, site: Site) -> Choice:
         goal, number = self._goal, self._numbers.get(origin(site.last))
         unchanged = self.as_it_is(site)
-        is_frozen = goal.may_change is not None and number not in goal.may_change
-        if is_frozen and not unchanged.cost.illegal:
-            return unchanged
-        vetoes = {v.form: v.objection for v in goal.vetoes if v.number in (None, number)}
-        vetoed, forgone = list[Objection](), list[Patch]()
-
-        def is_allowed(patch: Patch) -> bool:
-            vetoed.extend(filter(None, [vetoes.get(patch.form)]))
-            return patch.form not in vetoes
+        decision = Decision(site, number, unchanged.objections, bool(unchanged.cost.illegal))
+        forgone: list[Patch] = []
 
         def is_harmless(patch: Patch) -> bool:
             alters = patch.replacements and (patch.min_length or caution.assumed_length(site))
@@ -126,16 +119,15 @@ class Planner:
             forgone.extend([] if any(self._look_up(site, patch).cost) else [patch])
             return False
 
-        patches: Iterable[Patch] = filter(is_allowed, self._proposals(site))
+        patches: Iterable[Patch] = self._proposals(site)
+        for policy in goal.policies:
+            patches = policy(decision, patches)
         if goal.is_cautious and self._needs_repair(unchanged):
             patches = sorted(patches, key=lambda patch: caution.rank(site, patch))
         elif goal.is_cautious:
             patches = filter(is_harmless, patches)
-        elif goal.assumes_no_length and isinstance(site, PadSite) and site.min_length:
-            if not any(objection.is_error for objection in unchanged.objections):
-                return unchanged
         best = self._least_harmful(unchanged, patches)
-        failed = (*best.failed_trials, *vetoed)
+        failed = (*best.failed_trials, *decision.reasons)
         return replace(best, failed_trials=failed, forgone=next(iter(forgone), None))
 
     def _needs_repair(self, unchanged: Choice) -> bool:
@@ -164,15 +156,14 @@ class Planner:
 
     def _proposals(self, site: Site) -> Iterator[Patch]:
         context, goal = self._context, self._goal
-        if goal.repair_only or not isinstance(site, PadSite | WindowSite):
+        if not isinstance(site, PadSite | WindowSite):
             yield leave(site)
         if isinstance(site, WindowSite):
             yield from windows.propose(site, context.facts)
         elif isinstance(site, PadSite):
             yield from remove_empty.propose(site)
-            if not goal.repair_only:
-                yield from fuse.propose(site, context.facts)
-                yield from merge.propose(site, context, goal)
+            yield from fuse.propose(site, context.facts)
+            yield from merge.propose(site, context, goal)
             yield from rewrite.propose(site, context, goal)
 
     def _look_up(self, site: Site, patch: Patch) -> Choice:

@@ -26,7 +26,7 @@ from onnxpad._meaning.window import ORT_DOMAIN
 from onnxpad._passes import opset as conversion
 from onnxpad._passes import rewrite, shapes, specialise
 from onnxpad._passes.context import Goal
-from onnxpad._plan.planner import Choice, Planner, Trials
+from onnxpad._plan.planner import Choice, Planner, TrialRunner
 from onnxpad._read.describe import describe
 from onnxpad._read.site import PadSite, Site
 from onnxpad._read.survey import Survey, survey
@@ -82,7 +82,7 @@ def read(source: Source, goal: Goal, opset: int | None = None) -> Survey:
             return current
 
 
-def make(source: Source, goal: Goal, opset: str | int, trials: Trials | None = None) -> Plan:
+def make(source: Source, goal: Goal, opset: str | int, trials: TrialRunner | None = None) -> Plan:
     start = protos.opset(source.skeleton)
     if isinstance(opset, int) and opset != start:
         return _at_opset(source, goal, opset, trials)
@@ -153,7 +153,7 @@ def would_wrap(site: PadSite, goal: Goal, opset: int) -> bool:
     return wraps and all(limit.effect is Effect.SLOW and not limit.stays for limit in limits)
 
 
-def _at_opset(source: Source, goal: Goal, opset: int, trials: Trials | None) -> Plan:
+def _at_opset(source: Source, goal: Goal, opset: int, trials: TrialRunner | None) -> Plan:
     current = read(source, goal, opset)
     changes = list(conversion.propose(current.facts, opset, trials.agree if trials else None))
     plan = _rounds(source, current, goal, trials, changes)
@@ -171,7 +171,7 @@ def _rounds(
     source: Source,
     current: Survey,
     goal: Goal,
-    trials: Trials | None,
+    trials: TrialRunner | None,
     opening: Sequence[Change] = (),
 ) -> Plan:
     model, first, made = current.facts.model, current.sites, list[Choice]()

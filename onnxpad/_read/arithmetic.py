@@ -28,7 +28,7 @@ def of_operand(node: ir.Node, facts: Facts) -> Iterator[Trait]:
 
 
 def of_place(nodes: Iterable[ir.Node], facts: Facts) -> Iterator[Trait]:
-    """For what a site reads of the model's own arithmetic, which every form of it reads too."""
+    """The traits of the nodes that compute a site's amounts. Every form of it reads those."""
     operands = (value for node in nodes for value in node.inputs[1:])
     for maker in _makers((v for v in operands if facts[v].dtype in folding.INDEX_BITS), facts):
         if (divisor := _divisor(maker, facts)) and facts.is_constant(divisor):

@@ -66,7 +66,7 @@ def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -
         traits |= {*_movement_traits(node, facts)}
         count = len(node.inputs) if node.op_type == "Concat" else 1
         return Op(node.op_type, facts.opset, name, first.shape, traits, count)
-    pad, output = pads.read(node, facts)[1], node.outputs[0]
+    pad, output = pads.read(node, facts).pad, node.outputs[0]
     near = _neighbours(node.inputs[0], output, facts)
     near |= beyond if end in _aliases(output, facts) else Surroundings()
     traits |= near.traits | {*_spelling(node, facts)} | beyond.traits & {Trait.MUST_TAKE_EMPTY}
@@ -81,7 +81,7 @@ def describe(node: ir.Node, facts: Facts, beyond: Surroundings, end: ir.Value) -
 
 
 def around(site: Site, facts: Facts) -> Surroundings:
-    """What a runtime will find of the site's place, and its optimiser on either side."""
+    """The site's context, and the neighbours that a runtime may fuse with it."""
     place = {
         Trait.IN_FUNCTION: site.last.graph in facts.in_functions,
         Trait.MADE_BY_TORCH: facts.model.producer_name == "pytorch",
@@ -116,7 +116,7 @@ def quantised_between(x: ir.Value, y: ir.Value, facts: Facts) -> Quantised | Non
 def ops_of(
     nodes: Iterable[ir.Node], facts: Facts, beyond: Surroundings, end: ir.Value
 ) -> tuple[Op, ...]:
-    """Describe the nodes. Pairs are told by the traits of the others."""
+    """Describe the nodes. Quantize and Dequantize nodes become traits of the others."""
     return tuple(describe(node, facts, beyond, end) for node in nodes if node.op_type not in PAIR)
 
 
@@ -224,9 +224,9 @@ def _is_negative_zero(fill: Array | None) -> bool:
 
 
 def _slice_traits(node: ir.Node, facts: Facts) -> Iterator[Trait]:
-    dims, contents = facts[node.inputs[0]].dims, [facts[v].content for v in node.inputs]
+    dims = facts[node.inputs[0]].dims
     try:
-        cuts = folding.slice_arguments(contents, facts.attributes(node))
+        cuts = facts.cuts(node)
         sizes = [dims[axis] if dims else symbols.length() for axis, *_ in cuts]
     except folding.CANNOT_FOLD:
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -31,27 +32,36 @@ from onnxpad._read.site import PadSite, Site
 from onnxpad._report import OnnxPadError, printable
 
 
-def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
-    """The site and its pad. Raises if the node is not a valid Pad.
+class PadReading(NamedTuple):
+    """If too little is known to rewrite the site, `pad` has any amounts, or is None."""
 
-    If too little is known to rewrite it, the pad has amounts that could be anything, or is None.
-    """
+    site: Site
+    pad: Pad | None
+
+
+def _operands(node: ir.Node, facts: Facts) -> tuple[ir.Value, ir.Value | None, ir.Value | None]:
+    """The input, the amounts and the fill. Raises if they cannot be those of a Pad."""
     source, pads, fill = (*facts.inputs(node), None, None, None)[:3]
-    given = facts.attributes(node)
     if source is None or len(node.outputs) != 1 or not node.outputs[0].name:
         raise _invalid(node, "it must have an input and one output")
-    if pads is None and not {"pads", "paddings"} & given.keys():
+    if pads is None and not {"pads", "paddings"} & facts.attributes(node).keys():
         raise _invalid(node, "it has no amounts")
     if facts[pads].dtype not in (None, ir.DataType.INT64, ir.DataType.INT32):
         raise _invalid(node, f"its amounts are {facts[pads].dtype}, not INT64")
-    if len(facts[pads].dims or ()) > 1 and facts[pads].dims[0] != 1:  # type: ignore[index]
+    if len(dims := facts[pads].dims or ()) > 1 and dims[0] != 1:
         raise _invalid(node, "its amounts are not a vector")
+    return source, pads, fill
+
+
+def read(node: ir.Node, facts: Facts) -> PadReading:
+    """Read a Pad node. Raises if it is not a valid one."""
+    (source, pads, fill), given = _operands(node, facts), facts.attributes(node)
+
+    def left(obstacle: str, pad: Pad | None) -> PadReading:
+        return PadReading(Site(nodes=(node,), source=source, obstacle=obstacle), pad)
+
     if None in given.values():
-        return Site(
-            nodes=(node,),
-            source=source,
-            obstacle="its attributes are set by the callers of its function",
-        ), None
+        return left("its attributes are set by the callers of its function", None)
     try:
         mode = ONNX_MODES[ONNX_MODES.index(given.get("mode", "constant"))]
     except ValueError:
@@ -63,16 +73,10 @@ def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
     begin, end = (RunTime(-LONGEST, LONGEST, key) for key in (0, 1))
     guess = Pad(mode, dtype, shape, (Axis(0, None, begin, end),), None)
     if facts.has_axes(node) and axes is None:
-        return Site(
-            nodes=(node,), source=source, obstacle="its axes are known only at run time"
-        ), guess
+        return left("its axes are known only at run time", guess)
     if axes is None and shape is None:
         if amounts is None:
-            return Site(
-                nodes=(node,),
-                source=source,
-                obstacle="neither its rank nor the number of its amounts is known",
-            ), guess
+            return left("neither its rank nor the number of its amounts is known", guess)
         shape = (None,) * (len(amounts) // 2)
     axes = _checked_axes(node, axes, shape)
     if amounts is None:
@@ -91,9 +95,7 @@ def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
         with np.errstate(all="ignore"):
             fill_bytes = encode_fill(np.array(given["value"]).astype(dtype))
         if fill_bytes and dtype is None:
-            return Site(
-                nodes=(node,), source=source, obstacle="its element type is not known"
-            ), guess
+            return left("its element type is not known", guess)
 
     pairs = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
     site = _site(node, Pad(mode, dtype, shape, (), fill_bytes), pairs, facts)
@@ -105,11 +107,9 @@ def read(node: ir.Node, facts: Facts) -> tuple[Site, Pad | None]:
             and (why := why_invalid(mode, axis.size, *axis.constant))
         ):
             if node.graph is not facts.model.graph:  # it may lie in a branch that never runs
-                return Site(
-                    nodes=(node,), source=source, obstacle=f"on axis {axis.index}, {why}"
-                ), None
+                return left(f"on axis {axis.index}, {why}", None)
             raise _invalid(node, f"on axis {axis.index}, {why}")
-    return replace(site, fill=fill if fill_bytes is None else None), pad
+    return PadReading(replace(site, fill=fill if fill_bytes is None else None), pad)
 
 
 def read_centred(node: ir.Node, facts: Facts) -> Site | None:

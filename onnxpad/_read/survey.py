@@ -35,8 +35,11 @@ class Survey:
 
 
 def survey(model: ir.Model, weights: Weights, ranges: Ranges | None = None) -> Survey:
-    facts = Facts(model, weights, ranges)
-    nodes = list(all_nodes(model))
+    return survey_of(Facts(model, weights, ranges))
+
+
+def survey_of(facts: Facts) -> Survey:
+    nodes = list(all_nodes(facts.model))
     sites = {node: site for node in nodes if (site := _single(node, facts))}
     longer = recognise(nodes, facts)
     if any(node.op_type == "Compress" for node in nodes):
@@ -53,7 +56,7 @@ def survey(model: ir.Model, weights: Weights, ranges: Ranges | None = None) -> S
 
 def _single(node: ir.Node, facts: Facts) -> Site | None:
     if is_pad(node):
-        return pads.read(node, facts)[0]
+        return pads.read(node, facts).site
     if node.op_type == "CenterCropPad" and not node.domain:
         return pads.read_centred(node, facts)
     return windows.read(node, facts) if windows.is_window(node) else None

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis import folding
 from onnxpad._analysis.symbols import ARITHMETIC, Integer, Symbol, difference
-from onnxpad._analysis.values import Facts
+from onnxpad._analysis.values import Facts, is_pad
 from onnxpad._meaning.pad import FILL, Array
 from onnxpad._meaning.quantisation import PAIR
 from onnxpad._read import segments
@@ -68,6 +68,8 @@ class Tracer:
         """The output of the last of `nodes`. Raises Untraceable."""
         try:
             for node in nodes:
+                if not is_pad(node) and not self._facts.is_well_formed(node):
+                    raise Untraceable
                 given = self._facts.attributes(node)
                 self._record(node.outputs[0], MOVES[node.op_type](self, node, given))
         except (*folding.CANNOT_FOLD, RecursionError):

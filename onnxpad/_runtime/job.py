@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from onnxpad._report import OnnxPadError, printable
-from onnxpad._runtime.profile import Step
+from onnxpad._runtime.profile import ProfiledNode
 
 if TYPE_CHECKING:  # a worker's environment may have no onnx
     import onnx
@@ -70,8 +70,8 @@ class Answer:
     failure: str | None = None
     crashed: bool = False
     at_load: bool = False
-    on_cpu: tuple[Step, ...] = ()
-    runs: list[list[Step]] = field(default_factory=list)
+    on_cpu: tuple[ProfiledNode, ...] = ()
+    runs: list[list[ProfiledNode]] = field(default_factory=list)
     notes: tuple[str, ...] = ()
 
 

@@ -1,7 +1,8 @@
-"""A model that is opened once and run many times, in this process or by the user's runner."""
+"""Opens models to run them many times: here, in a child process or by the user's runner."""
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -22,42 +23,56 @@ from onnxpad._runtime.worker import Worker
 Opened = Callable[[dict[str, Any]], list[Any]]
 
 
-def open_once(source: Source, target: str, runner: RunnerLike | None) -> Opened:
-    """Both this and what it returns raise OnnxPadError."""
-    if runner is not None:
-        return _by_runner(source, _targets.parse(target)[0].name, runner)
-    name = sessions.one_target(target).name
-    session = sessions.open_model(source, name, providers.onnxruntime(name).SessionOptions())[0]
+class Opener:
+    """Opens models on one target. Both it and what it opens raise OnnxPadError.
 
-    def run(feeds: dict[str, Any]) -> list[Any]:
-        try:
-            return list(session.run(None, feeds))
-        except Exception as error:  # onnxruntime's errors have no common base
-            raise _failure(feeds, brief(error)) from None
+    Its process and its files last as long as any model that it has opened.
+    """
 
-    return run
+    def __init__(self, target: str, runner: RunnerLike | None) -> None:
+        self._machine: Machine | None = None
+        if runner is None:
+            self._name = sessions.one_target(target).name
+            return
+        self._name, python = _targets.parse(target)[0].name, interpreter(runner)
+        self._machine = Worker(self._name, python=python) if python else Runner(self._name, runner)
+        self._folder = tempfile.TemporaryDirectory("", "onnxpad-", ignore_cleanup_errors=True)
+        self._numbers = itertools.count()
+        weakref.finalize(self, self._folder.cleanup)
+        weakref.finalize(self, self._machine.close)
 
+    def open(self, source: Source) -> Opened:
+        if self._machine is None:
+            return self._in_this_process(source)
+        if source.path and source.weights.total_bytes > PROTOBUF_BYTES // 2:
+            path = source.path
+        else:  # a copy, since converters write beside their input
+            path = Path(self._folder.name, f"model{next(self._numbers)}.onnx")
+            try:
+                path.write_bytes(source.weights.embed(source.skeleton))
+            except OSError as error:
+                raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
+        job = Job.of(str(path), source.skeleton.graph, library=library_for(source.skeleton))
 
-def _by_runner(source: Source, target: str, runner: RunnerLike) -> Opened:
-    python = interpreter(runner)
-    machine: Machine = Worker(target, python=python) if python else Runner(target, runner)
-    folder = tempfile.TemporaryDirectory("", "onnxpad-", ignore_cleanup_errors=True)
-    path = Path(folder.name, "model.onnx")  # a copy, since converters write beside their input
-    if source.path and source.weights.total_bytes > PROTOBUF_BYTES // 2:
-        path = source.path
-    else:
-        path.write_bytes(source.weights.embed(source.skeleton))
-    job = Job.of(str(path), source.skeleton.graph, library=library_for(source.skeleton))
+        def run(feeds: dict[str, Any]) -> list[Any]:
+            assert self._machine
+            if (answer := self._machine.run(replace(job, feeds=feeds))).failure is not None:
+                raise _failure(feeds, answer.failure)
+            return list(answer.outputs)
 
-    def run(feeds: dict[str, Any]) -> list[Any]:
-        answer = machine.run(replace(job, feeds=feeds))
-        if answer.failure is not None:
-            raise _failure(feeds, answer.failure)
-        return list(answer.outputs)
+        return run
 
-    weakref.finalize(run, folder.cleanup)
-    weakref.finalize(run, machine.close)
-    return run
+    def _in_this_process(self, source: Source) -> Opened:
+        options = providers.onnxruntime(self._name).SessionOptions()
+        session = sessions.open_model(source, self._name, options)[0]
+
+        def run(feeds: dict[str, Any]) -> list[Any]:
+            try:
+                return list(session.run(None, feeds))
+            except Exception as error:  # onnxruntime's errors have no common base
+                raise _failure(feeds, brief(error)) from None
+
+        return run
 
 
 def _failure(feeds: dict[str, Any], message: str) -> OnnxPadError:

@@ -11,21 +11,23 @@ _SUFFIX = "_kernel_time"
 
 
 @dataclass(frozen=True)
-class Step:
+class ProfiledNode:
     node: str
     op_type: str
     provider: str
     microseconds: int = 0
 
 
-def finish(session: Any) -> list[list[Step]]:
+def finish(session: Any) -> list[list[ProfiledNode]]:
     """End the profile, and return the steps of each run."""
     path = Path(session.end_profiling())
-    runs: list[list[Step]] = [[]]
+    runs: list[list[ProfiledNode]] = [[]]
     for event in json.loads(path.read_text("utf-8", "replace"), strict=False):
         if event["cat"] == "Node" and event["name"].endswith(_SUFFIX):
             name, details = event["name"].removesuffix(_SUFFIX), event["args"]
-            runs[-1].append(Step(name, details["op_name"], details["provider"], event["dur"]))
+            runs[-1].append(
+                ProfiledNode(name, details["op_name"], details["provider"], event["dur"])
+            )
         elif event["name"] == "model_run":
             runs.append([])
     path.unlink()

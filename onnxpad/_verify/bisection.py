@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable
-from dataclasses import replace
 
 from onnxpad._compare.machines import InstalledRuntime
 from onnxpad._compare.outcome import Failure, Outcome
 from onnxpad._files import protos
 from onnxpad._files.load import Source
-from onnxpad._passes.context import Goal, Veto
-from onnxpad._plan import rounds
+from onnxpad._passes.context import Goal
+from onnxpad._plan import policies, rounds
 from onnxpad._plan.rounds import Plan
 from onnxpad._targets import Objection
 from onnxpad._targets.limit import from_a_trial
@@ -43,10 +42,10 @@ def repair(
     for turn in range(_MOST_ROUNDS):
         if (runtime := failing(plan)) is None:
             break
-        if vetoes := _blame(source, plan, goal, trials, runtime, run):
-            if turn >= _ONE_SITE_AT_A_TIME:
-                vetoes = [veto._replace(number=None) for veto in vetoes]
-            goal = replace(goal, vetoes=(*goal.vetoes, *vetoes))
+        if blamed := _blame(source, plan, goal, trials, runtime, run):
+            form, number, objection = blamed
+            where = number if turn < _ONE_SITE_AT_A_TIME else None
+            goal = goal.under(policies.veto(form, where, objection))
         elif opset == "auto" and protos.opset(plan.skeleton) != protos.opset(source.skeleton):
             opset = "keep"
         else:
@@ -62,13 +61,13 @@ def _blame(
     trials: Trials,
     runtime: InstalledRuntime,
     run: Callable[[InstalledRuntime, Plan], Outcome],
-) -> list[Veto]:
-    """A veto for the first patch of one site, or none if it fails with no site changed."""
+) -> tuple[tuple[str, ...], int | None, Objection] | None:
+    """The form to blame, its node's number and why. None if it fails with no site changed."""
     numbers = sorted({plan.numbers[choice.origin] for choice in plan.made})
     tried = {len(numbers): (plan, run(runtime, plan))}
 
     def fails_with(count: int) -> bool:
-        some = replace(goal, may_change=frozenset(numbers[:count]))
+        some = goal.under(policies.change_only(frozenset(numbers[:count])))
         partial = rounds.make(source, some, protos.opset(plan.skeleton), trials)
         tried[count] = partial, run(runtime, partial)
         return isinstance(tried[count][1], Failure)
@@ -76,11 +75,10 @@ def _blame(
     count = bisect.bisect_left(range(len(numbers)), True, key=fails_with)
     partial, outcome = tried[count]
     number = numbers[count - 1] if count else None
-    vetoes = []
     for choice in (each for each in partial.made if partial.numbers[each.origin] == number):
         ops, verb = choice.patch.spelling, wording.as_a_verb(outcome)
         cause = f"With this border as {ops}, {runtime} was given the whole model and {verb}."
         limit = from_a_trial("failed-trial", EFFECTS[type(outcome)], cause)
         objection = Objection(runtime.target, limit, choice.site.ops[0], True)
-        vetoes.append(Veto(number, choice.patch.form, objection))
-    return vetoes[:1]
+        return choice.patch.form, number, objection
+    return None

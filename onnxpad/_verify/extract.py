@@ -49,7 +49,7 @@ class CannotExtract(Exception):
 
 
 @dataclass(frozen=True)
-class Input:
+class CutInput:
     """`content` is what an integer input holds in the model, as far as that is known."""
 
     name: str
@@ -76,7 +76,7 @@ class Excerpt:
     """
 
     graph: bytes
-    inputs: tuple[Input, ...]
+    inputs: tuple[CutInput, ...]
     weights: tuple[PlaceholderWeight, ...]
     tensors: tuple[Dims, ...]
     windows: tuple[tuple[Window, Dims], ...]
@@ -111,7 +111,7 @@ class _Extractor:
         self._new, self._facts = new, facts
         self._graph = onnx.GraphProto(name="trial")
         self._names: dict[_Key, str] = {}
-        self._inputs: list[Input] = []
+        self._inputs: list[CutInput] = []
         self._placeholders = Placeholders(self._graph, facts)
         self._constants: dict[bytes, str] = {}
         self._roles: dict[ir.Value, tuple[Role, Window, Quantised | None]] = {}
@@ -153,7 +153,7 @@ class _Extractor:
         scales = {self._facts.quantisation(node) for node in pairs}
         computes = bool(self._windows) or len(scales) > 1 or None in scales
         others = (
-            pads.read(n, self._facts)[0]
+            pads.read(n, self._facts).site
             for n in self._region.inside - {*self._site.nodes}
             if is_pad(n)
         )
@@ -289,7 +289,7 @@ class _Extractor:
         if dims is None:
             dims = () if value is getattr(self._site, "fill", None) else self._dims
         dtype = fact.dtype or self._facts[self._site.output].dtype or ir.DataType.FLOAT
-        self._inputs.append(Input(name, dtype.numpy(), dims, content))
+        self._inputs.append(CutInput(name, dtype.numpy(), dims, content))
         return name
 
     def _constant(self, array: Any) -> str:

@@ -20,10 +20,10 @@ from onnxpad._compare.outcome import Crashed, Differs, Failure, NotRun, Outcome,
 from onnxpad._files import protos
 from onnxpad._files.convert import all_nodes
 from onnxpad._files.load import Source
+from onnxpad._flow.rules import RESIZES
 from onnxpad._meaning.pad import LONGEST
 from onnxpad._meaning.window import OPERATORS
 from onnxpad._plan.rounds import Plan
-from onnxpad._read.axes import RESIZES
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
 from onnxpad._report import Finding, OnnxPadError, printable

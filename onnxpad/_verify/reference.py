@@ -24,7 +24,7 @@ from onnxpad._files.convert import all_nodes
 from onnxpad._files.load import Source
 from onnxpad._meaning.quantisation import DEQUANTISE
 from onnxpad._passes.context import Goal
-from onnxpad._plan import rounds
+from onnxpad._plan import policies, rounds
 from onnxpad._read.constant_blocks import MOST_READ
 from onnxpad._read.site import Site
 from onnxpad._report import OnnxPadError
@@ -120,13 +120,8 @@ class Reference:
         return Trials(self._machines, on=replace(self.runtime, target=self._kernels))
 
     def _repaired(self, source: Source, trials: Trials, *, any_size: bool) -> rounds.Plan:
-        goal = Goal(
-            (self._kernels,),
-            any_size,
-            ranges=self._ranges,
-            repair_only=True,
-            assumes_no_length=True,
-        )
+        goal = Goal((self._kernels,), any_size, ranges=self._ranges)
+        goal = goal.under(policies.repair_only, policies.assume_no_length)
         return rounds.make(source, goal, "keep", trials)
 
     def open_as_it_is(self, source: Source) -> Runnable:

@@ -32,7 +32,7 @@ _AMOUNTS = np.array([1, 2, 0, 3, 1, -1, 2])  # for amounts that come from data
 
 
 @dataclass(frozen=True)
-class Sample:
+class SizedFeeds:
     """One choice of sizes. If `short`, an amount or a window spans its axis, which may be refused.
 
     `length` is that of the model's inputs, if they decide the sizes.
@@ -75,7 +75,7 @@ class Sampler:
         return bool(self._smaller)
 
     @functools.cached_property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[SizedFeeds]:
         """The ordinary sizes first. Raises CannotExtract if there are none."""
         axes = [np.array(self._at(three)) for three in self._axes]
         valid, short = self._fits(), np.zeros(len(_DRAWS), bool)
@@ -109,7 +109,7 @@ class Sampler:
             raise CannotExtract("it is too large to run apart")
         named = self._driving if all(leaf.name for leaf in self._driving) else []
         samples = [
-            Sample(
+            SizedFeeds(
                 draw, bool(short[i]), max((self._leaf(leaf, draw) for leaf in named), default=None)
             )
             for i in sorted(chosen)
@@ -118,7 +118,7 @@ class Sampler:
         ordinary = [sample for sample in samples if not sample.short][: _MOST_SAMPLES - 2]
         return (ordinary + [sample for sample in samples if sample.short])[:_MOST_SAMPLES]
 
-    def feeds(self, excerpt: Excerpt, sample: Sample) -> tuple[Feed, ...]:
+    def feeds(self, excerpt: Excerpt, sample: SizedFeeds) -> tuple[Feed, ...]:
         at = np.searchsorted(_DRAWS, sample.draw)
 
         def numbers(values: Sequence[Integer]) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from onnxpad._meaning.op import CUSTOM_VERSION
 from onnxpad._meaning.pad import Array
 from onnxpad._verify.extract import CannotExtract, Excerpt, Levels
 from onnxpad._verify.placeholders import PlaceholderWeight
-from onnxpad._verify.sizes import Feed, Sample, Sampler
+from onnxpad._verify.sizes import Feed, Sampler, SizedFeeds
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trial:
 
 
 def make_trial(
-    excerpt: Excerpt, sampler: Sampler, samples: Sequence[Sample], facts: Facts
+    excerpt: Excerpt, sampler: Sampler, samples: Sequence[SizedFeeds], facts: Facts
 ) -> Trial:
     if not samples:
         raise CannotExtract("every size tried is too short for it")

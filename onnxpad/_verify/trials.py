@@ -39,7 +39,7 @@ from onnxpad._verify import extract, sizes, wording
 from onnxpad._verify.extract import CannotExtract, Excerpt
 from onnxpad._verify.kernels import integer_kernels
 from onnxpad._verify.regions import Region, alone, with_neighbours
-from onnxpad._verify.sizes import Sample, Sampler
+from onnxpad._verify.sizes import Sampler, SizedFeeds
 from onnxpad._verify.trial_model import Trial, TrialModel, make_trial
 
 _HELD = 4  # small models, with their weights and expected outputs
@@ -52,7 +52,7 @@ EFFECTS = {
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     """How a patch fared on one target. It `is_shrunk` if it ran smaller than in the model."""
 
     outcome: Outcome
@@ -64,8 +64,8 @@ class Result:
 class _Runs:
     """The samples of one excerpt, and what went wrong at those that failed."""
 
-    samples: Sequence[Sample] = ()
-    faults: Sequence[tuple[Sample, Outcome]] = ()
+    samples: Sequence[SizedFeeds] = ()
+    faults: Sequence[tuple[SizedFeeds, Outcome]] = ()
     is_shrunk: bool = False
 
     @property
@@ -87,13 +87,13 @@ class Trials:
         on: InstalledRuntime | None = None,
     ) -> None:
         self._only = on
-        self.results: dict[Patch, dict[Target, Result]] = {}
+        self.results: dict[Patch, dict[Target, TrialResult]] = {}
         self.proofs: dict[Patch, Outcome] = {}
         self._machines, self._progress = machines, progress
         self._model = functools.lru_cache(_HELD)(TrialModel)
         self._run_once = functools.cache(self._run)
         self._prove_once = functools.cache(self._prove)
-        self._hopeless: dict[tuple[InstalledRuntime, Site], Result] = {}
+        self._hopeless: dict[tuple[InstalledRuntime, Site], TrialResult] = {}
         self._begun: set[Site] = set()
         self._expected = 0
 
@@ -117,7 +117,7 @@ class Trials:
                     runtime, site, patch, facts
                 )
             except (CannotExtract, OnnxPadError) as reason:
-                result = Result(NotRun(str(reason).rstrip(".")))
+                result = TrialResult(NotRun(str(reason).rstrip(".")))
             results[runtime.target] = result
         return [result.objection for result in results.values() if result.objection]
 
@@ -151,18 +151,18 @@ class Trials:
         rounding = tolerance.for_operator(tolerance.SINGLE)
         return isinstance(compare(new, Truth(old), feeds, rounding), Same)
 
-    def _on(self, runtime: InstalledRuntime, site: Site, patch: Patch, facts: Facts) -> Result:
+    def _on(self, runtime: InstalledRuntime, site: Site, patch: Patch, facts: Facts) -> TrialResult:
         if patch.replacements and not patch.ops:
-            return Result(Same())  # no node is left to run
+            return TrialResult(Same())  # no node is left to run
         known = objections_to(patch.ops, [runtime.release])
         if errors := [objection for objection in known if objection.is_error]:
-            return Result(NotRun(f"it is known to fail: {errors[0].limit.cause}".rstrip(".")))
+            return TrialResult(NotRun(f"it is known to fail: {errors[0].limit.cause}".rstrip(".")))
         may_refuse = any(objection.only_refuses_some for objection in known)
         attempt = functools.partial(self._attempt, runtime, site, facts, skip_short=may_refuse)
 
         def faults_of(
             regions: Sequence[Region], control: Patch
-        ) -> Sequence[tuple[Sample, Outcome]]:
+        ) -> Sequence[tuple[SizedFeeds, Outcome]]:
             try:
                 return attempt(regions, control).faults
             except CannotExtract:
@@ -180,10 +180,10 @@ class Trials:
                 runs = attempt(bare, patch)  # it is the neighbours that are at fault
         if not runs.faults:
             in_float = site.quantised and self._falls_to_float(runtime, site, patch, regions, facts)
-            return Result(Same(), in_float or None, runs.is_shrunk)
+            return TrialResult(Same(), in_float or None, runs.is_shrunk)
         if isinstance(runs.worst, LeftDevice):
             if any(each.limit.effect is Effect.LEAVES_ACCELERATOR for each in known):
-                return Result(runs.worst)  # the table has said so already
+                return TrialResult(runs.worst)  # the table has said so already
             if not isinstance(site, WindowSite):
                 return _object(runtime, site, patch, runs)  # another operator may take the type
         control = _without_padding(site, facts)
@@ -274,7 +274,7 @@ class Trials:
 
 def _sample(
     region: Region, site: Site, patch: Patch, facts: Facts
-) -> tuple[Excerpt, Sampler, list[Sample]]:
+) -> tuple[Excerpt, Sampler, list[SizedFeeds]]:
     """Extract the region unpatched, and draw the sizes at which to run it."""
     dims = sizes.source_dims(site)
     plain = extract.extract(region, site, dims, None, facts)
@@ -299,18 +299,18 @@ def _without_padding(site: Site, facts: Facts) -> Patch | None:
     return written and Patch("kept", "", (), {site.last: written[0]})
 
 
-def _not_about_padding(runtime: InstalledRuntime, site: Site, outcome: Outcome) -> Result:
+def _not_about_padding(runtime: InstalledRuntime, site: Site, outcome: Outcome) -> TrialResult:
     """A runtime that lacks the operator or the type has not been shown to pad wrongly."""
     what = site.last.op_type if isinstance(site, WindowSite) else "tensor"
     detail = f"with no padding, {runtime} was given this {what} and {wording.as_a_verb(outcome)}"
     if isinstance(outcome, Refused):
-        return Result(NotRun(f"even {detail}"))
+        return TrialResult(NotRun(f"even {detail}"))
     code = "leaves-accelerator" if isinstance(outcome, LeftDevice) else "fails-on-target"
     limit = from_a_trial(code, EFFECTS[type(outcome)], f"Even {detail}.")
-    return Result(outcome, Objection(runtime.target, limit, site.ops[0], True))
+    return TrialResult(outcome, Objection(runtime.target, limit, site.ops[0], True))
 
 
-def _object(runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs) -> Result:
+def _object(runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs) -> TrialResult:
     worst = runs.worst
     left_device = isinstance(worst, LeftDevice)
     failing = [sample for sample, _ in runs.faults]
@@ -326,4 +326,4 @@ def _object(runtime: InstalledRuntime, site: Site, patch: Patch, runs: _Runs) ->
     limit = from_a_trial(code, EFFECTS[type(worst)], cause)
     op = next((op for op in patch.ops if op.pad), (*patch.ops, *site.ops)[0])
     safe_from = int(longest) + 1 if passes_longer else None
-    return Result(worst, Objection(runtime.target, limit, op, certain, safe_from))
+    return TrialResult(worst, Objection(runtime.target, limit, op, certain, safe_from))

@@ -19,9 +19,9 @@ from onnxpad._progress import Progress
 from onnxpad._report import DEFINITION, printable
 from onnxpad._targets import objections_to
 from onnxpad._verify import bisection, wording
-from onnxpad._verify.edits import EditChecks
+from onnxpad._verify.claims import Checker
 from onnxpad._verify.models import WholeModel
-from onnxpad._verify.trials import Result, Trials
+from onnxpad._verify.trials import TrialResult, Trials
 from onnxpad._verify.verdict import Verdict
 
 
@@ -29,7 +29,7 @@ class Verifier:
     def __init__(self, machines: Machines, progress: Progress, accepted: float) -> None:
         self.machines, self.trials, self._progress = machines, Trials(machines, progress), progress
         self.whole_model = functools.partial(WholeModel, machines, accepted=accepted)
-        self.edit_checks = functools.partial(EditChecks, machines)
+        self.checker = functools.partial(Checker, machines, accepted)
 
     def repair(self, whole: WholeModel, plan: Plan, goal: Goal, opset: str | int) -> Plan:
         """If the whole result fails where the original is right, bisect and plan again."""
@@ -57,7 +57,7 @@ class Verifier:
     def judge(self, verdict: Verdict, whole: WholeModel, plan: Plan, result: Source) -> None:
         """`result` is what will be saved. A stage that finds it broken is the last."""
         if plan.made:
-            proofs = [(c, Result(self.trials.proofs[c.patch])) for c in plan.made]
+            proofs = [(c, TrialResult(self.trials.proofs[c.patch])) for c in plan.made]
             verdict.require("rewrites", DEFINITION, *_sum_up(proofs, "rewrites match"))
         if verdict.broken:
             return
@@ -175,7 +175,7 @@ def _how_to_accept(outcome: Failure) -> str:
     return ""
 
 
-def _sum_up(results: Sequence[tuple[Choice, Result]], words: str) -> tuple[Outcome, str]:
+def _sum_up(results: Sequence[tuple[Choice, TrialResult]], words: str) -> tuple[Outcome, str]:
     """The outcome that speaks for all, and its detail.
 
     A border that is off the accelerator, or that only refuses a short input, counts as right.

@@ -15,7 +15,7 @@ from onnxpad._compare.outcome import (
     Same,
     Shapes,
 )
-from onnxpad._compare.where import Edge, Where, has_channels_last
+from onnxpad._compare.where import BorderSide, Where, has_channels_last
 from onnxpad._report import Status, brief, printable
 
 
@@ -86,7 +86,7 @@ def _place(where: Where) -> str:
     return "everywhere" if 2 * where.count > total else f"in {where.count:,} of {total:,} elements"
 
 
-def _edge(edge: Edge, shape: tuple[int, ...]) -> str:
+def _edge(edge: BorderSide, shape: tuple[int, ...]) -> str:
     is_image = len(shape) == 2 or (len(shape) == 4 and not has_channels_last(shape))
     noun = ("row", "column")[edge.axis == len(shape) - 1] if is_image else "element"
     counted = noun if edge.depth == 1 else f"{edge.depth} {noun}s"

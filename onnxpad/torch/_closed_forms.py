@@ -77,7 +77,7 @@ def evaluator(of_symbol: Callable[[Any], Array], count: int) -> Callable[[Any], 
 
 
 def _drawn(symbol: Any) -> Array:
-    """Each small length, equal on all axes and not; most pairs below 100; and some far ones."""
+    """Test values for one symbol: small lengths, most pairs below 100, and some far ones."""
     if not symbol.name.startswith("s"):
         raise KeyError(symbol)
     rng, run = np.random.default_rng(zlib.crc32(symbol.name.encode())), np.arange(_RUN) + 1

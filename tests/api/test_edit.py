@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ import onnxpad
 from onnxpad._cli import main
 from onnxpad._compare.definition import Evaluator
 from onnxpad._forms import windows
+from onnxpad._passes import mode as modes
 from onnxpad._passes import multiple
 from onnxpad._targets.cases import case
 
@@ -222,8 +224,13 @@ def test_a_mode_and_a_multiple_together(run):
 
 def test_a_wrong_crop_is_caught_and_nothing_is_written(runtime, monkeypatch, tmp_path):
     runtime("ort-cpu")
-    scaled = multiple._scaled
-    monkeypatch.setattr(multiple, "_scaled", lambda b, n, step: scaled(b, n, max(step, 1)))
+    propose = multiple.propose
+
+    def as_if_not_upscaled(flow, padding):
+        crops = [replace(crop, covered=crop.axis.length) for crop in padding.crops]
+        return propose(flow, replace(padding, crops=crops))
+
+    monkeypatch.setattr(multiple, "propose", as_if_not_upscaled)
     with pytest.raises(onnxpad.OnnxPadError, match="the output 'y' has shape"):
         onnxpad.edit(net(IMAGE, UNET, SCALES), tmp_path / "out.onnx", multiple=6)
     assert list(tmp_path.iterdir()) == []
@@ -367,3 +374,28 @@ def test_the_roll_is_tried_at_a_size_that_the_other_axis_takes_too(runtime):
     runtime("ort-cpu")
     model = needing_four(f"y = {CONV} (z, w)")
     assert edited(model, mode="wrap", axes=[3], verify=True, strict=True).report.ok
+
+
+@pytest.mark.parametrize("how", ["half_pixel", "asymmetric", "tf_half_pixel_for_nn"])
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+def test_a_nearest_resize_that_reads_beyond_an_end_gets_the_mode(runtime, how, rounding):
+    runtime("ort-cpu")
+    given = f'coordinate_transformation_mode = "{how}", nearest_mode = "{rounding}"'
+    model = parse(
+        f"""(float[1,1,1,n] x) => (float[1,1,1,?] y) <float[0] roi = {{}}, float[4] s = {{1,1,1,2}}>
+        {{ y = Resize <{given}> (x, roi, s) }}""",
+        11,
+    )
+    result = edited(model, mode="reflect", axes=[3], verify=True)
+    x = np.arange(4, dtype="f4").reshape(1, 1, 1, 4)
+    padded = np.pad(x, [(0, 0)] * 3 + [(2, 2)], "reflect")
+    got, wanted = onnxpad.tiled(result.model).run({"x": x}), onnxpad.tiled(model).run({"x": padded})
+    assert result.report.ok and identical(got[0], wanted[0][..., 4:-4])
+
+
+def test_a_border_that_the_pass_misses_is_caught(runtime, monkeypatch):
+    runtime("ort-cpu")
+    propose = modes.propose
+    monkeypatch.setattr(modes, "propose", lambda *given: (propose(*given)[0][:1], []))
+    with pytest.raises(onnxpad.OnnxPadError, match="each border extended"):
+        edited(net(IMAGE, f"a = {CONV} (x, w) y = {CONV} (a, w)"), mode="reflect", verify=True)

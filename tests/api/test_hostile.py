@@ -7,12 +7,15 @@ import random
 import resource
 import traceback
 
+import numpy as np
 import onnx
 import pytest
 from graphs import REFLECT, ROOT, SWEEP, command, parse
+from random_layers import random_layer
 
 import onnxpad
 from onnxpad._files import protos
+from onnxpad._flow.rules import POINTWISE, RULES
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder")
 
@@ -144,6 +147,7 @@ def outcome(seed, originals):
     try:
         with contextlib.suppress(onnxpad.OnnxPadError):
             onnxpad.halo("m.onnx")
+            onnxpad.edit("m.onnx", **rng.choice([{"mode": "wrap"}, {"multiple": 8}]), verify=False)
         json.loads(onnxpad.check("m.onnx", target=options["target"]).to_json())
         result = onnxpad.fix("m.onnx", "out.onnx", opset=rng.choice(["auto", 13, 21]), **options)
         return "result" if result.model and result.report.to_json() else "nothing"
@@ -157,6 +161,9 @@ def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch, caplog):
     monkeypatch.setattr("onnxpad._runtime.worker._is_importable", lambda _: False)  # for speed
     paths = sorted([*ROOT.glob("tests/models/cases/*.onnxtxt"), *ROOT.glob("passes/*/*.onnxtxt")])
     originals = [parse(path.read_text()) for path in paths]
+    originals += [
+        random_layer(op, np.random.default_rng(0))[0] for op in RULES if op not in POINTWISE
+    ]
     assert {outcome(seed, originals) for seed in range(500 * SWEEP)} == {"result", "refused"}
     assert caplog.messages == []  # a library's log would carry raw names to the terminal
 

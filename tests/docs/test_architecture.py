@@ -1,6 +1,7 @@
 """Rules of the architecture that the import contracts cannot hold."""
 
 import re
+from collections import Counter
 
 from graphs import ROOT
 
@@ -26,3 +27,10 @@ def test_no_package_imports_one_above_it_through_a_string():
         if name != "onnxpad/__init__.py"
     }
     assert strings == {("onnxpad/_runtime/worker.py", "_runtime")}
+
+
+def test_a_type_is_defined_once():
+    """But for the operators of onnx's reference implementation, whose names it dictates."""
+    texts = (text for name, text in sources().items() if not name.endswith("/definition.py"))
+    names = [n for text in texts for n in re.findall(r"^class ([A-Z]\w*)", text, re.M)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []

@@ -24,7 +24,7 @@ from onnxpad._export.thaw.numbers import (
 )
 from onnxpad.torch._pad import PADS, pad
 
-Step = Callable[[torch.Tensor], torch.Tensor]
+ArmStep = Callable[[torch.Tensor], torch.Tensor]
 Cuts = Mapping[int, tuple[Any, Any]]
 """The start and the stop of a slice, by axis."""
 
@@ -56,15 +56,15 @@ class Arm(TorchFunctionMode):
     def __init__(self, gate: Any) -> None:
         super().__init__()
         self._gate = gate
-        self._steps: dict[int, tuple[torch.Tensor, torch.Tensor, Step]] = {}
+        self._steps: dict[int, tuple[torch.Tensor, torch.Tensor, ArmStep]] = {}
         self._fillers: dict[int, tuple[Sequence[Any], Any]] = {}
         self._made: dict[int, torch.Tensor] = {}
         self._ranges: dict[int, tuple[Any, Any]] = {}
         self._parts: dict[int, tuple[torch.Tensor, Cuts]] = {}  # of fillers
 
-    def history(self, x: torch.Tensor) -> tuple[torch.Tensor, list[Step]]:
+    def history(self, x: torch.Tensor) -> tuple[torch.Tensor, list[ArmStep]]:
         """The tensor that `x` came of by pads and crops, and those in order."""
-        steps: list[Step] = []
+        steps: list[ArmStep] = []
         while id(x) in self._steps:
             _, x, step = self._steps[id(x)]
             steps.insert(0, step)
@@ -88,7 +88,7 @@ class Arm(TorchFunctionMode):
             sizes = args[1] if isinstance(args[1], list | tuple) else args[1:]
             args = args[0], [greatest(n, 1) if is_followed(n) else n for n in sizes]
         x, is_safe = args[0] if args else given.pop("input", None), False
-        step: Step | None = None
+        step: ArmStep | None = None
         cuts = _cuts(x, args[1]) if name == "__getitem__" else None
         if func in PADS:
             step = functools.partial(self._pad, func, *args[1:], **given)
@@ -136,7 +136,7 @@ class Arm(TorchFunctionMode):
         )
         return True
 
-    def _select(self, x: torch.Tensor, dim: int, index: torch.Tensor) -> Step | None:
+    def _select(self, x: torch.Tensor, dim: int, index: torch.Tensor) -> ArmStep | None:
         """To select a range is to crop."""
         bounds = self._ranges.get(id(index))
         return functools.partial(self._crop, {dim % x.dim(): bounds}) if bounds else None
@@ -147,7 +147,7 @@ class Arm(TorchFunctionMode):
         amounts = rest[0] if rest else given.pop("pad")
         return func(x, [select(self._gate, n, 0) for n in amounts], *rest[1:], **given)
 
-    def _narrow(self, x: torch.Tensor, dim: int, start: Any, length: Any) -> Step:
+    def _narrow(self, x: torch.Tensor, dim: int, start: Any, length: Any) -> ArmStep:
         return functools.partial(self._crop, {dim % x.dim(): (start, start + length)})
 
     def _crop(self, cuts: Cuts, x: torch.Tensor) -> torch.Tensor:
@@ -171,7 +171,7 @@ class Arm(TorchFunctionMode):
         return pad(x, amounts)
 
     def _filler(self, func: Callable[..., Any], args: list[Any], given: dict[str, Any]) -> Any:
-        """A block of one value. Where the gate is shut, its sizes may be less than nothing."""
+        """Make a block of one value. In the untaken branch, negative sizes become zero."""
         at, name = int(func.__name__.startswith("new_")), func.__name__.removeprefix("new_")
         if "size" in given:
             args.insert(at, given.pop("size"))
@@ -184,7 +184,7 @@ class Arm(TorchFunctionMode):
         self._made[id(block)] = block
         return block
 
-    def _joined(self, tensors: Sequence[torch.Tensor], dim: int = 0) -> tuple[Any, Step | None]:
+    def _joined(self, tensors: Sequence[torch.Tensor], dim: int = 0) -> tuple[Any, ArmStep | None]:
         """Whatever is put on either side of the one tensor that the arm was given is a border."""
         given = [i for i, part in enumerate(tensors) if id(self.history(part)[0]) not in self._made]
         if not given:

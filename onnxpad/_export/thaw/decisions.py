@@ -65,10 +65,10 @@ class Decisions:
 
     def branch(
         self, decision: Decision, test: Any, names: Sequence[str], scope: Mapping[str, Any]
-    ) -> Branch:
+    ) -> SourceBranch:
         self.test(decision, test)
         gate = numbers.truth(test) if self._acts(decision, test) else bool(test)
-        return Branch(gate, [scope.get(name, UNSET) for name in names])
+        return SourceBranch(gate, [scope.get(name, UNSET) for name in names])
 
     def choice(self, decision: Decision, test: Any, *arms: Callable[[], Any]) -> Any:
         """`a if test else b`."""
@@ -126,7 +126,7 @@ def _is_eager() -> bool:
     return not torch._C._is_tracing() and not torch.compiler.is_compiling()
 
 
-class Branch:
+class SourceBranch:
     """One run of an `if`. With a gate that is a plain truth, only that side is run."""
 
     def __init__(self, gate: Any, before: Sequence[Any]) -> None:

@@ -18,7 +18,7 @@ import torch
 
 from onnxpad._export import bounds
 from onnxpad._export.thaw.gates import as_number
-from onnxpad._export.watch import Flag, Ratio, Size, bounds_of, computed, flag, followed, plain
+from onnxpad._export.watch import Flag, Size, SizeRatio, bounds_of, computed, flag, followed, plain
 from onnxpad.torch._closed_forms import remainder_like, simplest
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -27,7 +27,7 @@ SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def is_followed(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.dim() == 0
-    return isinstance(value, (*SYMBOLS, Size, Ratio, Flag))
+    return isinstance(value, (*SYMBOLS, Size, SizeRatio, Flag))
 
 
 def is_number(value: object) -> bool:
@@ -40,7 +40,7 @@ def is_truth(value: object) -> bool:
 
 
 def truth(value: Any) -> Any:
-    if isinstance(value, Size | Ratio):
+    if isinstance(value, Size | SizeRatio):
         return followed(bool(plain(value)), value.bounds.truth)
     return value if is_truth(value) else value != 0 if is_followed(value) else bool(value)
 
@@ -52,7 +52,7 @@ def negated(value: Any) -> Any:
 
 
 def select(gate: Any, a: Any, b: Any, *likely: Any) -> Any:
-    """`a` where the gate holds, and `b` elsewhere. It may come to just one of `likely`."""
+    """`a` where the gate holds, and `b` elsewhere. `likely` lists simpler results to try."""
     if isinstance(gate, bool):
         return a if gate else b
     if a is b or not (is_followed(a) or is_followed(b) or a != b):

@@ -12,7 +12,7 @@ from onnxpad._compare import tolerance
 from onnxpad._compare.compare import difference
 from onnxpad._export.lines import Line, is_the_users, owner_of
 from onnxpad._export.samples import Sample, Samples
-from onnxpad._export.subject import Subject
+from onnxpad._export.subject import Exported
 from onnxpad._export.thaw import gates
 from onnxpad._export.thaw.arms import NotPadding
 from onnxpad._export.thaw.decisions import Decision, Decisions
@@ -48,7 +48,7 @@ class _Attempt:
     needed: Sequence[Decision] = ()
 
 
-def prove(subject: Subject, samples: Samples, progress: Progress) -> Thaw:
+def prove(subject: Exported, samples: Samples, progress: Progress) -> Thaw:
     """Thaw each decision that the declared ranges leave open, if the outputs stay the same."""
     if len(samples.taken) < 2 or not subject.has_python:
         return Thaw()
@@ -71,7 +71,7 @@ def prove(subject: Subject, samples: Samples, progress: Progress) -> Thaw:
 
 
 class _Prover:
-    def __init__(self, subject: Subject, samples: Samples) -> None:
+    def __init__(self, subject: Exported, samples: Samples) -> None:
         self._subject, self._samples = subject, samples
         self._chosen = covering(samples.taken)
         self._chosen += samples.taken[1:2] if len(self._chosen) < 2 else []

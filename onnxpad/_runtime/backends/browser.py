@@ -22,7 +22,7 @@ import numpy as np
 
 from onnxpad._report import OnnxPadError, brief
 from onnxpad._runtime.job import Answer, Job, OpenModel
-from onnxpad._runtime.profile import Step
+from onnxpad._runtime.profile import ProfiledNode
 
 PACKAGE_VARIABLE = "ONNXPAD_ORT_WEB"
 
@@ -160,4 +160,4 @@ class Browser:
             r"kernel not found in registries for Op type: (\w+) node name: (\S*)",
             "\n".join(self._log),
         )
-        return Answer(outputs, on_cpu=tuple(Step(node, op, "CPU") for op, node in missing))
+        return Answer(outputs, on_cpu=tuple(ProfiledNode(node, op, "CPU") for op, node in missing))

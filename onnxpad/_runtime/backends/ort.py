@@ -37,7 +37,7 @@ class OnnxRuntime:
             settings = {"use_tf32": job.tf32} if self._target == "ort-cuda" and not job.tf32 else {}
             session = providers.open_session(path, self._target, options, settings)
         self._first = self._first or session  # or WebGPU sets up its device anew for each model
-        runs: list[list[profile.Step]] = []
+        runs: list[list[profile.ProfiledNode]] = []
 
         def run(feeds: dict[str, Any]) -> Answer:
             for _ in range(job.repeats):
@@ -49,7 +49,7 @@ class OnnxRuntime:
 
         return run
 
-    def _on_cpu(self, steps: list[profile.Step]) -> tuple[profile.Step, ...]:
+    def _on_cpu(self, steps: list[profile.ProfiledNode]) -> tuple[profile.ProfiledNode, ...]:
         cpu = providers.PROVIDERS["ort-cpu"]
         return tuple(step for step in steps if step.provider == cpu and self._target != "ort-cpu")
 

@@ -1,41 +1,38 @@
-"""How an axis is cut into runs that overlap, and which part of each run is kept.
+"""How an axis is cut into pieces that overlap, and which part of each piece is kept.
 
-    input    0 . . . . . . . . . . . . . . . . . . . N
-    run 1    [ kept . . . . . . ) after )
-    run 2              [ before [ kept . . . . . . . )
+    input      0 . . . . . . . . . . . . . . . . . . . N
+    piece 1    [ kept . . . . . . ) after )
+    piece 2              [ before [ kept . . . . . . . )
 
-Every run starts on a multiple of the stride, and has the whole input's remainder by the stride.
+Every piece starts on a multiple of the stride, and has the whole input's remainder by the stride.
 Nothing is padded, so at a true edge the model's own padding acts.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from onnxpad._meaning.pad import Array
 
+class AxisScale(NamedTuple):
+    """A tensor's `axis`, on which one element stands for `step` elements of the input.
 
-class Along(NamedTuple):
-    """A tensor's `axis`, on which one element stands for `step` elements of the input."""
+    `size` gives its length from the input's.
+    """
 
     axis: int
     step: Fraction
+    size: Callable[[int], int]
 
     def element(self, position: int) -> int:
         """The one that stands over this position of the input."""
         return int(position / self.step)
 
-    def view(self, x: Array, start: int, stop: int | None) -> Array:
-        """What stands over start:stop of the input."""
-        kept = slice(self.element(start), None if stop is None else self.element(stop))
-        return x[(slice(None),) * self.axis + (kept,)]
 
-
-class Run(NamedTuple):
+class Piece(NamedTuple):
     """It is given start:stop, and its outputs over first:last are kept. None means to the end."""
 
     start: int
@@ -43,21 +40,20 @@ class Run(NamedTuple):
     first: int
     last: int | None
 
-    def counted_from(self, origin: int) -> Run:
+    def counted_from(self, origin: int) -> Piece:
         last = None if self.last is None else self.last - origin
-        return Run(self.start - origin, self.stop - origin, self.first - origin, last)
+        return Piece(self.start - origin, self.stop - origin, self.first - origin, last)
 
 
 @dataclass(frozen=True)
-class Cut:
+class Tiling:
     """One axis of a model. All lengths are in elements of its first input that has the axis.
 
     Attributes:
         before, after: What a kept output needs of the input on either side of it.
-        least: The shortest run that is right, since reflection reads inwards from a true edge.
+        least: The shortest piece that is right, since reflection reads inwards from a true edge.
         fixed: The only length that the model takes, if it is not dynamic.
-        outputs: None for an output that does not depend on the axis.
-        shortfalls: By how much less than its run each output covers, where that is known.
+        inputs, outputs: Those that have the axis, by name.
     """
 
     before: int
@@ -65,9 +61,8 @@ class Cut:
     stride: int
     least: int
     fixed: int | None
-    inputs: Mapping[str, Along]
-    outputs: Mapping[str, Along | None]
-    shortfalls: Mapping[str, Fraction]
+    inputs: Mapping[str, AxisScale]
+    outputs: Mapping[str, AxisScale]
 
     def in_strides(self, length: int) -> int:
         return length + -length % self.stride
@@ -78,18 +73,18 @@ class Cut:
         return length + (remainder - length) % self.stride
 
     def start_for(self, first: int, stop: int) -> int:
-        """The latest start of a run up to `stop` that keeps the outputs from `first` on."""
+        """The latest start of a piece up to `stop` that keeps the outputs from `first` on."""
         start = min(first - self.before, stop - (self.fixed or self.least))
         return max(start - start % self.stride, 0)
 
     def last_for(self, stop: int) -> int:
-        """Up to where the outputs are final, in a run that is cut at `stop`."""
-        grain = math.lcm(*(along.step.numerator for along in self.outputs.values() if along))
+        """Up to where the outputs are final, in a piece that is cut at `stop`."""
+        grain = math.lcm(*(scale.step.numerator for scale in self.outputs.values()))
         return (stop - self.after) // grain * grain
 
-    def runs(self, length: int, tile: int) -> Iterator[Run]:
+    def pieces(self, length: int, tile: int) -> Iterator[Piece]:
         """`tile` has the remainder of `length`, and is no less than the smallest."""
         first = 0
         while (stop := self.start_for(first, length) + tile) < length:
-            yield Run(stop - tile, stop, first, first := self.last_for(stop))
-        yield Run(self.start_for(first, length), length, first, None)
+            yield Piece(stop - tile, stop, first, first := self.last_for(stop))
+        yield Piece(self.start_for(first, length), length, first, None)

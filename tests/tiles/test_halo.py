@@ -12,6 +12,7 @@ from local_nets import local_net
 from quantised_nets import FORMATS, quantised_net
 
 import onnxpad
+from onnxpad._analysis import sizes
 
 
 def by_experiment(model, stride):
@@ -80,11 +81,11 @@ def behind_a_conv(nodes, sizes="1,2,h,w"):
         ("[it] m = ReduceMax (a, last) y = Sub (a, m)", "whole axis"),
         ("[it] m = GlobalAveragePool (a) y = Mul (a, m)", "whole axis"),
         ("[it] y = Concat <axis = 3> (a, x)", "whole axis"),
-        ("[it] y = Trilu (a)", "not known"),
+        ("[it] y = Trilu (a)", "triangle"),
         ("[it] y = vendor.Relu (a)", "not known"),
-        ("[it] q, s, z = DynamicQuantizeLinear (a) y = DequantizeLinear (q, s, z)", "not known"),
-        ("[it] y = RandomNormalLike (a)", "not known"),
-        ("r = RandomNormal <shape = [1]> () [it] y = Add (a, r)", "varies"),
+        ("[it] q, s, z = DynamicQuantizeLinear (a) y = DequantizeLinear (q, s, z)", "whole axis"),
+        ("[it] y = RandomNormalLike (a)", "random"),
+        ("[it] r = RandomNormal <shape = [1]> () y = Add (a, r)", "random"),
         ('[it] y = Pad <mode = "wrap"> (a, p)', "wraps"),
         ("[it] y = Slice (a, last, back, last, last)", "reverses"),
         ("[it] y = Slice (a, zero, two, last)", "grow in step"),
@@ -92,7 +93,7 @@ def behind_a_conv(nodes, sizes="1,2,h,w"):
         (f"{LENGTH} f = Cast <to = 1> (s) [it] y = Div (a, f)", "varies"),
         (f"{LENGTH} m = Mod (s, two) f = Cast <to = 1> (m) [it] y = Add (a, f)", "varies"),
         (f"{LENGTH} f = Cast <to = 1> (s) [it] y = Pad (a, p, f)", "setting"),
-        ("t = Transpose <perm = [0,1,3,2]> (a) [it] y = Add (a, t)", "different places"),
+        ("t = Transpose <perm = [0,1,3,2]> (a) [it] y = Add (a, t)", "not known to follow"),
         ("t = Transpose <perm = [0,1,3,2]> (a) [it] y = MatMul (a, t)", "whole axis"),
         ("[it] y = Conv (a, a)", ""),
         ("[it] y, i = MaxPool <kernel_shape = [1,2]> (a)", "indices"),
@@ -171,3 +172,20 @@ def test_a_batch_that_is_laid_end_to_end_has_no_bound():
     constants = "int64[3] s = {1,2,-1}, float[1,2,2] k = {1,1,1,1}"
     model = parse(f"(float[b,2,n] x) => (float[1,1,?] y) <{constants}> {{ {body} }}")
     assert onnxpad.halo(model)[2].unbounded_by == "it"
+
+
+def test_every_obstacle_is_listed_by_its_kind():
+    nodes = """[first] b = InstanceNormalization (a, pair, pair)
+        l = Slice (b, two, far, last) r = Slice (b, zero, two, last)
+        [joined] c = Concat <axis = 3> (l, r) [second] d = InstanceNormalization (c, pair, pair)
+        [odd] y = vendor.Relu (d)"""
+    found = {each.kind: each for each in onnxpad.halo(behind_a_conv(nodes))[3].obstacles}
+    assert found["an InstanceNorm"].nodes == ("first", "second")
+    assert "joined" in found["a roll"].nodes
+    assert found["an InstanceNorm"].is_followed and not found["a Relu"].is_followed
+
+
+def test_a_bug_in_a_rule_is_not_taken_for_an_answer(monkeypatch):
+    monkeypatch.setitem(sizes._RULES, "Conv", lambda node: node.misspelt)
+    with pytest.raises(AttributeError):
+        onnxpad.halo(behind_a_conv("y = Relu (a)"))

@@ -209,7 +209,7 @@ def test_the_printed_recipe_leaves_no_seam():
         parts.append([y[..., (a - s) // 2 : (b - s) // 2]])
     assert_same(joined(parts), whole(net(), x=x))
     onnx.save(net(GATED), "m.onnx")
-    assert "unbounded, from node gate" in command("halo", "m.onnx").stdout
+    assert "no halo is known, from node gate" in command("halo", "m.onnx").stdout
 
 
 def test_a_runtime_that_places_its_windows_otherwise_is_refused_until_the_model_is_fixed():
@@ -225,3 +225,80 @@ def test_a_stream_too_short_to_cut_is_run_whole():
     x = noise(1, 1, 4, 3)
     assert_same(joined(onnxpad.tiled(net()).stream(np.split(x, 3, 3), 3)), whole(net(), x=x))
     assert list(onnxpad.tiled(net()).stream([], 3)) == []
+
+
+def sound(nodes, constants="", batch=1):
+    header = f"(float[{batch},2,n] x) => (float[] y)"
+    constants = "float[2,2,3] k = {1,2,3,4,5,6,7,8,9,1,2,3}" + (constants and f", {constants}")
+    return parse(f"{header} <{constants}> {{ a = Conv <pads = [1,1]> (x, k) {nodes} }}")
+
+
+LENGTH = "s = Shape <start = 2> (a)"
+AT_SOME_LENGTHS = {
+    "a crop beyond any usual length": (
+        "y = Slice (a, zero, most, last)",
+        "int64[1] zero = {0}, int64[1] most = {30000}, int64[1] last = {2}",
+    ),
+    "a pad to a least length": (
+        f"{LENGTH} d = Sub (least, s) e = Max (d, none) p = Concat <axis = 0> (rest, e) "
+        "y = Pad (a, p)",
+        "int64[1] least = {2000}, int64[1] none = {0}, int64[5] rest = {0,0,0,0,0}",
+    ),
+    "groups that cross the channels": (
+        "r = Reshape (a, groups) m = Softmax (r) s = Shape (a) y = Reshape (m, s)",
+        "int64[3] groups = {0,-1,2}",
+    ),
+    "a Squeeze with no axes": ("y = Squeeze (a)", ""),
+    "a Resize that may give one element": (
+        'y = Resize <mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel"> '
+        '(a, "", half)',
+        "float[3] half = {1,1,0.5}",
+    ),
+    "a crop and a pad in one": ('y = Pad <mode = "edge"> (a, p)', "int64[6] p = {0,0,-2,0,0,2}"),
+}
+
+
+@pytest.mark.parametrize("name", AT_SOME_LENGTHS)
+@pytest.mark.parametrize("length", [514, 1201, 30100])
+def test_what_shows_only_at_some_lengths_is_right_or_refused(name, length):
+    model, x = sound(*AT_SOME_LENGTHS[name], batch=2), noise(2, 2, length)
+    if name.startswith("a crop beyond") or (name.startswith("groups") and length % 2):
+        with pytest.raises(onnxpad.OnnxPadError, match=r"only the beginning|a multiple of 2"):
+            onnxpad.tiled(model).run({"x": x})
+    else:
+        tiled, wanted = onnxpad.tiled(model), whole(model, x=x)
+        assert_same(tiled.run({"x": x}), wanted)
+        assert_same(joined(tiled.stream(np.array_split(x, 200, 2), 2), -1), wanted)
+
+
+def test_an_envelope_that_is_made_from_the_length_has_a_halo():
+    nodes = """s = Shape (a) ones = ConstantOfShape <value = float[1] {1}> (s)
+        e = ConvTranspose <strides = [2]> (ones, k) u = ConvTranspose <strides = [2]> (a, k)
+        y = Div (u, e)"""
+    model, x = sound(nodes), noise(1, 2, 90)
+    assert_same(onnxpad.tiled(model, tile=12).run({"x": x}), whole(model, x=x))
+
+
+def test_a_given_halo_works_where_the_flow_loses_the_axis():
+    nodes = """t = Transpose <perm = [0,2,1]> (a) s = Shape (t) q = SequenceConstruct (t)
+        u = ConcatFromSequence <axis = 0> (q) y = Reshape (u, flat)"""
+    model, x = sound(nodes, "int64[2] flat = {1,-1}"), noise(1, 2, 90)
+    assert not onnxpad.halo(model)[2].obstacles[0].is_followed
+    assert_same(onnxpad.tiled(model, tile=16, halo=1).run({"x": x}), whole(model, x=x))
+
+
+def test_a_length_that_the_model_does_not_take_gets_its_multiple():
+    nodes = """d = MaxPool <kernel_shape = [4], strides = [4]> (a) u = Resize (d, "", four)
+        y = Add (a, u)"""
+    tiled = onnxpad.tiled(sound(nodes, "float[3] four = {1,1,4}"), tile=32)
+    for length in (30, 90):
+        with pytest.raises(onnxpad.OnnxPadError, match="multiple of 4"):
+            tiled.run({"x": noise(1, 2, length)})
+
+
+@pytest.mark.parametrize("answer", [None, [], [None], ["text"], [np.zeros(3)], {"z": 1}])
+def test_a_runners_malformed_answer_is_a_clear_error(answer):
+    with pytest.raises(onnxpad.OnnxPadError):
+        onnxpad.tiled(net(), tile=12, runner=lambda path, feeds: answer).run(
+            {"x": noise(1, 1, 4, 40)}
+        )

@@ -1,0 +1,50 @@
+"""`edit`: each edit applies its pass, and holds the result against a truth of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from onnxpad._compare.inputs import Feeds, Inputs
+from onnxpad._edit import editor
+from onnxpad._edit.patch import Change
+from onnxpad._files.convert import to_proto
+from onnxpad._files.load import Source
+from onnxpad._flow.layout import FollowedAxis
+from onnxpad._flow.lengths import Lengths
+from onnxpad._flow.walk import Flow
+
+_LENGTHS = (48, 128, 320)  # the first that the model takes is used
+
+
+def applied(source: Source, flow: Flow, changes: Iterable[Change]) -> Source:
+    """Change the flow's model, which uses the flow up."""
+    if not editor.edit(flow.facts.model, changes):
+        return source
+    return replace(source, skeleton=to_proto(flow.facts.model))
+
+
+def length_in(feeds: Feeds, axis: FollowedAxis) -> int:
+    value, position = axis.first
+    return int(feeds[str(value.name)].shape[position])
+
+
+def whole_strides(
+    flow: Flow, inputs: Inputs, rolled: Collection[FollowedAxis] = ()
+) -> Iterator[dict[FollowedAxis, int]]:
+    """Yield ever larger lengths for the dynamic axes, each a few whole strides.
+
+    An axis that the user gave a length keeps it, unless it is to be rolled and cannot be.
+    """
+    strides = {axis: Lengths(flow, axis).stride for axis in flow.axes if not axis.fixed}
+    common, given = math.lcm(*strides.values()), inputs.given_sizes()
+    for at_least in _LENGTHS:
+        lengths = {}
+        for axis, stride in strides.items():
+            low, high = inputs.shortest(axis.name), inputs.longest(axis.name)
+            length = max(3, -(-max(at_least, low) // common)) * common
+            lengths[axis] = inputs.usable(axis.name, min(length, max(high // stride * stride, low)))
+            if axis.name in given and (axis not in rolled or not given[axis.name] % stride):
+                lengths[axis] = given[axis.name]
+        yield lengths

@@ -1,0 +1,111 @@
+"""`edit --multiple`, and its claim: it equals the original on an input that NumPy has padded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnxpad import _findings as kinds
+from onnxpad._compare.compare import Run
+from onnxpad._compare.inputs import Feeds, Inputs
+from onnxpad._edits import applied, length_in, whole_strides
+from onnxpad._files.load import Source
+from onnxpad._flow.axes import by_name, read
+from onnxpad._flow.layout import FollowedAxis
+from onnxpad._flow.walk import Flow, follow
+from onnxpad._meaning.pad import Mode, apply
+from onnxpad._passes import multiple as multiples
+from onnxpad._passes.multiple import Padding
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._verify.claims import Checker, Claim, Open, then
+from onnxpad._verify.verdict import Verdict
+
+_RUN_TIME_PAD = 11  # the first opset whose Pad takes amounts as an input
+
+
+def to_a_multiple(
+    source: Source,
+    multiple: int | None,
+    indices: Sequence[int] | None,
+    verdict: Verdict,
+    checker: Checker | None,
+) -> Source:
+    """With no `multiple`, pad to the smallest that the graph needs."""
+    reading = read(source)
+    chosen = reading.spatial if indices is None else reading.named(indices)
+    padded = [a for a in chosen if not a.fixed and (indices or a not in reading.narrow)]
+    if not padded or (indices and padded != chosen):
+        raise OnnxPadError(_why_not_padded([axis for axis in chosen if axis not in padded]))
+    if (opset := reading.survey.facts.opset) < _RUN_TIME_PAD:
+        raise OnnxPadError(
+            f"At opset {opset} a Pad has fixed amounts. Run fix with --opset {_RUN_TIME_PAD} first."
+        )
+    flow = follow(reading.survey, padded)
+    padding, dims = multiples.plan(reading, flow, multiple), " and ".join(a.name for a in padded)
+    if padding.multiple == 1:
+        verdict.findings.append(kinds.TAKES_ANY_SIZE(dims=dims))
+        return source
+    how = "" if multiple else ", the smallest that the graph needs"
+    count = len({crop.output for crop in padding.crops})
+    verdict.findings += (
+        kinds.PADDED_TO_MULTIPLE(dims=dims, multiple=padding.multiple, how=how, count=count),
+        *(kinds.NOT_CROPPED(str(value.name)) for value in padding.uncropped),
+    )
+    checks = checker and checker.of(source, reading.survey)
+    sizes = list(_uneven(flow, padding, checks.inputs)) if checks else []
+    result = applied(source, flow, list(multiples.propose(flow, padding)))
+    if checks:
+        claim = Claim(
+            "against the original on the padded input",
+            lambda open: open(result),
+            lambda open: _padded_by_numpy(open, source, padding),
+            (checks.inputs.at(by_name(lengths)) for lengths in sizes),
+            count=2,
+        )
+        verdict.require("edit", checks.reference.name, *checks.check(claim))
+    return result
+
+
+def _uneven(flow: Flow, padding: Padding, inputs: Inputs) -> Iterator[dict[FollowedAxis, int]]:
+    """Choose test lengths that are not multiples, and that differ between the axes."""
+    for lengths in whole_strides(flow, inputs):
+        for extra in (1, 22):
+            uneven = {}
+            for number, (axis, n) in enumerate(lengths.items()):
+                length = n + -n % padding.multiple + extra + 2 * number
+                uneven[axis] = min(
+                    max(length, inputs.shortest(axis.name)), inputs.longest(axis.name)
+                )
+            yield uneven
+
+
+def _padded_by_numpy(open: Open, original: Source, padding: Padding) -> Run:
+    def run(feeds: Feeds) -> Any:
+        padded = dict(feeds)
+        for axis in padding.padded:
+            for (value, position), step in axis.inputs.items():
+                x = padded[str(value.name)]
+                amount = -x.shape[position] % int(padding.multiple / step)
+                padded[str(value.name)] = apply(x, Mode.EDGE, [(position, 0, amount)])
+        return open(original)(padded)
+
+    def crop(feeds: Feeds, ys: list[Any]) -> list[Any]:
+        for each in padding.crops:
+            surplus = each.surplus(length_in(feeds, each.axis), padding.multiple)
+            begin, end = (-surplus, 0) if each.is_reversed else (0, -surplus)
+            ys[each.output] = apply(ys[each.output], Mode.CONSTANT, [(each.position, begin, end)])
+        return ys
+
+    return then(run, crop)
+
+
+def _why_not_padded(static_axes: Sequence[FollowedAxis]) -> str:
+    if not static_axes:
+        return (
+            "No convolution, pool or Resize works along an axis of the inputs. Name some: --axes."
+        )
+    value, position = static_axes[0].first
+    return (
+        f"Axis {position} of the input '{printable(value.name)}' has a fixed size, which the "
+        f"model's other sizes may be built on. Export it again with that axis dynamic."
+    )

@@ -1,0 +1,131 @@
+"""Runs the pieces of a grid and puts their outputs together, and holds a stream's history."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxpad._meaning.pad import Array
+from onnxpad._progress import Progress
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._tiles.tiling import AxisScale, Piece, Tiling
+
+Grid = Sequence[tuple[Tiling, Sequence[Piece]]]
+"""The pieces along each axis that is cut. A tile is one piece of each."""
+
+RunTile = Callable[[dict[str, Array], Sequence[Piece]], Mapping[str, Any]]
+
+
+class Kept(NamedTuple):
+    """What one tile gives of an output: the part at `where` in a tensor of this `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    where: tuple[slice, ...]
+    part: Any
+
+
+def kept_parts(
+    run: RunTile, feeds: Mapping[str, Array], grid: Grid, progress: Progress
+) -> Iterator[Kept]:
+    """Run each tile. An output that has none of the axes is that of the first."""
+    tiles = list(itertools.product(*(pieces for _, pieces in grid)))
+    for number, pieces in enumerate(tiles, 1):
+        progress(f"tile {number} of {len(tiles)}")
+        given = dict(feeds)
+        for (tiling, _), piece in zip(grid, pieces, strict=True):
+            for name, scale in tiling.inputs.items():
+                start, size = scale.element(piece.start), scale.size(piece.stop - piece.start)
+                given[name] = _view(given[name], scale.axis, start, start + size)
+        given = {name: np.asarray(x, order="C") for name, x in given.items()}
+        for name, y in run(given, pieces).items():
+            if any(name in tiling.outputs for tiling, _ in grid):
+                yield _kept(name, y, grid, pieces)
+            elif number == 1:
+                yield Kept(name, (), (), y)
+
+
+def _kept(name: str, y: Any, grid: Grid, pieces: Sequence[Piece]) -> Kept:
+    if not isinstance(y, np.ndarray) or y.dtype == object:
+        raise OnnxPadError(f"The output '{printable(name)}' of a tile is not an array of numbers.")
+    part, shape, index = y, list(y.shape), [slice(None)] * y.ndim
+    for (tiling, every), piece in zip(grid, pieces, strict=True):
+        if (scale := tiling.outputs.get(name)) is None:
+            continue
+        _require_length(name, y, scale, piece)
+        origin, final = scale.element(every[0].first), every[-1]
+        end = scale.size(final.stop) if final.last is None else scale.element(final.last)
+        own = piece.counted_from(piece.start)
+        stop = None if own.last is None else scale.element(own.last)
+        part = _view(part, scale.axis, scale.element(own.first), stop)
+        start, shape[scale.axis] = scale.element(piece.first) - origin, max(end - origin, 0)
+        index[scale.axis] = slice(start, start + part.shape[scale.axis])
+    return Kept(name, tuple(shape), tuple(index), part)
+
+
+def _require_length(name: str, y: Array, scale: AxisScale, piece: Piece) -> None:
+    """A runtime that places its windows otherwise than ONNX defines has another halo too."""
+    wanted = scale.size(piece.stop - piece.start)
+    if y.shape[scale.axis : scale.axis + 1] != (wanted,):
+        remedy = "Run `onnxpad fix` first" if y.ndim > scale.axis else "It lacks an axis"
+        raise OnnxPadError(
+            f"A tile's output '{printable(name)}' has the shape {list(y.shape)}, where ONNX "
+            f"defines {wanted} on axis {scale.axis}. {remedy}."
+        )
+
+
+def paste(kept: Kept, results: dict[str, Any], allocate: Callable[..., Array] = np.empty) -> None:
+    if not kept.where:
+        results[kept.name] = kept.part
+        return
+    if kept.name not in results:
+        results[kept.name] = allocate(kept.shape, kept.part.dtype)
+    whole = results[kept.name]
+    if (whole.shape, whole.dtype) != (kept.shape, kept.part.dtype):
+        raise OnnxPadError(
+            f"The tiles of the output '{printable(kept.name)}' do not fit together: one is part of "
+            f"{whole.dtype} {list(whole.shape)}, and one of {kept.part.dtype} {list(kept.shape)}."
+        )
+    whole[kept.where] = kept.part
+
+
+def _view(x: Array, axis: int, start: int, stop: int | None) -> Array:
+    return x[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def length_of(feeds: Mapping[str, Array], inputs: Mapping[str, AxisScale]) -> int:
+    """The length that these inputs cover. Raises unless it is the same for all."""
+    sizes = {name: feeds[name].shape[scale.axis] for name, scale in inputs.items()}
+    length = next(iter(sizes.values()))
+    if any(size != inputs[name].size(length) for name, size in sizes.items()):
+        listed = ", ".join(f"'{printable(name)}' has {size}" for name, size in sizes.items())
+        raise OnnxPadError(f"Inputs that are cut together do not cover the same length: {listed}.")
+    return int(length)
+
+
+class History:
+    """`feeds` hold the part start:stop of a stream, which a later piece may still need."""
+
+    def __init__(self, inputs: Mapping[str, AxisScale]) -> None:
+        self._inputs, self.feeds, self.start, self.stop = inputs, dict[str, Array](), 0, 0
+
+    def add(self, feeds: dict[str, Array]) -> None:
+        for name, scale in self._inputs.items():
+            held = [self.feeds[name]] if self.feeds else []
+            try:  # always a copy, since the caller may fill its buffer again
+                feeds[name] = np.concatenate([*held, feeds[name]], scale.axis)
+            except ValueError:
+                raise OnnxPadError(
+                    f"A chunk of shape {list(feeds[name].shape)} does not continue the stream."
+                ) from None
+        self.feeds, self.stop = feeds, self.start + length_of(feeds, self._inputs)
+
+    def forget_before(self, start: int) -> None:
+        for name, scale in self._inputs.items():
+            self.feeds[name] = _view(
+                self.feeds[name], scale.axis, scale.element(start - self.start), None
+            )
+        self.start = start

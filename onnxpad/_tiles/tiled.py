@@ -1,0 +1,265 @@
+"""`tiled`: a model that takes inputs of any size, in tiles or as a stream."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxpad._compare.inputs import Feeds, Inputs
+from onnxpad._compare.machines import RunnerLike
+from onnxpad._files.load import ModelLike, Source, load
+from onnxpad._meaning.pad import Array
+from onnxpad._progress import Progress
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._runtime.opened import Opener
+from onnxpad._tiles.halo import TiledAxis, axes_of
+from onnxpad._tiles.pieces import Grid, History, kept_parts, length_of, paste
+from onnxpad._tiles.tiling import AxisScale, Piece, Tiling
+
+_USUAL_TILE = 512
+_TILES_PER_OVERLAP = 8
+
+
+def tiled(
+    model: ModelLike,
+    *,
+    tile: int | None = None,
+    halo: int | None = None,
+    target: str = "ort-cpu",
+    runner: RunnerLike | None = None,
+) -> Tiled:
+    """Open a model to run it in tiles or as a stream, with no seam.
+
+    Args:
+        model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`.
+        tile: The most that one run is given along an axis, halo included. A fixed-size model is
+            its own tile.
+        halo: The overlap on each side, in place of the exact one. If it is less than that, the
+            result has seams.
+        target: ort-cpu, ort-cuda or ort-webgpu.
+        runner: Runs each tile instead, as for `fix`. It is given the same path every time.
+
+    Raises:
+        OnnxPadError: No halo is known and none is given, or the tile cannot hold it.
+    """
+    return Tiled(load(model), tile, halo, target, runner)
+
+
+class Tiled:
+    """A model that takes inputs of any size. Make one with `onnxpad.tiled`."""
+
+    def __init__(
+        self,
+        source: Source,
+        tile: int | None,
+        halo: int | None,
+        target: str,
+        runner: RunnerLike | None,
+        progress: Progress = lambda _: None,
+    ) -> None:
+        self._tile, self._halo = _count("tile", tile, 1), _count("halo", halo, 0)
+        self.tile = self._tile or _USUAL_TILE
+        self.axes, self._progress = axes_of(source), progress
+        self.signature = _with_open_axes(source.skeleton, self.axes.values())
+        self._names = [value.name for value in source.skeleton.graph.output]
+        self._seen: dict[TiledAxis, dict[str, AxisScale]] = {}
+        self._refusals: dict[TiledAxis, OnnxPadError] = {}
+        sizes = [axis.fixed or 0 for axis in self.axes.values()]
+        if self._tile and all(sizes) and self._tile < max(sizes):
+            raise OnnxPadError(f"The model's size is fixed, so its tile is {max(sizes)}.")
+        for axis in self.axes.values():
+            try:
+                self._tiling(axis, axis.remainder)
+            except OnnxPadError as refusal:
+                self._refusals[axis] = refusal
+        # Such an axis may stay whole, as a spectrogram's frequencies do.
+        dynamic = [why for axis, why in self._refusals.items() if not axis.fixed]
+        if (self._tile and dynamic) or len(self._refusals) == len(self.axes):
+            raise (dynamic or list(self._refusals.values()))[0]
+        self._run = Opener(target, runner).open(source)
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Array]:
+        """The outputs that the whole input would give, in the model's order.
+
+        Raises:
+            OnnxPadError: Tiles cannot be exact at this size, or the model fails on one.
+        """
+        arrays = self._checked(feeds)
+        return self._in_tiles(arrays, [*self._grid(arrays, self.axes.values())])
+
+    def stream(
+        self, chunks: Iterable[Any], axis: int, feeds: Mapping[str, Any] | None = None
+    ) -> Iterator[list[Array]]:
+        """Yield the next piece of every output as soon as the chunks so far make it final.
+
+        Args:
+            chunks: Arrays that follow each other along `axis`, of any lengths. If several inputs
+                have that axis, each chunk maps their names to arrays.
+            feeds: The other inputs, which are not cut.
+
+        Raises:
+            OnnxPadError: As `run` does. Or, after the last chunk, the stream's length is one at
+                which the model places its windows otherwise than the pieces so far assumed.
+        """
+        rank = len(next(iter(self.axes.values())).axis.first.value.shape or ())
+        position = axis + rank if isinstance(axis, int) and axis < 0 else axis
+        if position not in self.axes:
+            known = " or ".join(map(str, self.axes))
+            raise OnnxPadError(f"The stream's axis must be {known}, not {printable(axis)}.")
+        self._tiling(self.axes[position], self.axes[position].remainder)
+        return self._stream(chunks, self.axes[position], feeds or {})
+
+    def _stream(
+        self, chunks: Iterable[Any], axis: TiledAxis, rest: Mapping[str, Any]
+    ) -> Iterator[list[Array]]:
+        history, first = History(axis.inputs), 0
+
+        def run(tiling: Tiling, piece: Piece) -> list[Array]:
+            others = self._grid(history.feeds, (a for a in self.axes.values() if a is not axis))
+            own = tiling, [piece.counted_from(history.start)]
+            return self._in_tiles(history.feeds, [own, *others])
+
+        for chunk in chunks:
+            named = chunk if isinstance(chunk, Mapping) else {next(iter(axis.inputs)): chunk}
+            history.add(self._checked({**rest, **named}))
+            if not self._has_found_the_outputs(axis, history.feeds):
+                continue
+            tiling, tile = self._tiling(axis, axis.remainder)
+            while True:
+                start = tiling.start_for(first, history.stop)
+                stop = history.stop - (history.stop - axis.remainder) % tiling.stride
+                stop = min(stop, start + tile) if self._tile or axis.fixed else stop
+                if stop < (axis.fixed or tiling.least) or (last := tiling.last_for(stop)) <= first:
+                    break
+                yield run(tiling, Piece(tiling.start_for(first, stop), stop, first, last))
+                first = last
+                history.forget_before(tiling.start_for(first, stop))
+        if first:
+            axis.require_length(length := history.stop)
+            if self._halo is None:
+                axis.require_usual_reach(length, shifts=True)
+            tiling = axis.tiling(length % axis.stride, self._halo, self._seen.get(axis))
+            start = max(tiling.start_for(first, length), history.start)
+            if any(map(np.size, outputs := run(tiling, Piece(start, length, first, None)))):
+                yield outputs
+        elif history.stop:  # it is too short to have been cut
+            yield self.run(history.feeds)
+
+    def _checked(self, feeds: Mapping[str, Any]) -> Feeds:
+        given = Inputs(self.signature, feeds).given
+        optional = {tensor.name for tensor in self.signature.graph.initializer}
+        for value in self.signature.graph.input:
+            if value.name not in given and value.name not in optional:
+                raise OnnxPadError(f"The input '{printable(value.name)}' is not given.")
+        return {name: np.asarray(x) for name, x in given.items()}
+
+    def _tiling(self, axis: TiledAxis, remainder: int) -> tuple[Tiling, int]:
+        """How to cut an axis whose length has this remainder, and the length of a full tile."""
+        tiling = axis.tiling(remainder % axis.stride, self._halo, self._seen.get(axis))
+        smallest = tiling.smallest_tile(remainder)
+        most = tiling.fixed or self._tile or max(_USUAL_TILE, _TILES_PER_OVERLAP * smallest)
+        if most < smallest:
+            raise OnnxPadError(
+                f"A tile of {most} is too small along axis {axis.position}. With a halo of "
+                f"{tiling.before} before and {tiling.after} after, and a stride of "
+                f"{tiling.stride}, it must be at least {smallest}."
+            )
+        return tiling, most - (most - remainder) % tiling.stride
+
+    def _grid(
+        self, feeds: Feeds, axes: Iterable[TiledAxis]
+    ) -> Iterator[tuple[Tiling, list[Piece]]]:
+        """The pieces along each axis that needs more than one."""
+        for axis in axes:
+            length = length_of(feeds, axis.inputs)
+            if length == axis.fixed or (not axis.fixed and length <= self.tile):
+                continue
+            if refusal := self._refusals.get(axis):
+                if axis.fixed:
+                    raise refusal
+                continue
+            axis.require_length(length)
+            if self._halo is None:
+                axis.require_usual_reach(length, shifts=False)
+            if self._has_found_the_outputs(axis, feeds):
+                tiling, tile = self._tiling(axis, length)
+                if length > tile:
+                    yield tiling, list(tiling.pieces(length, tile))
+
+    def _has_found_the_outputs(self, axis: TiledAxis, feeds: Feeds) -> bool:
+        """Find, by two runs, where the axis lies in the outputs in which the flow has lost it."""
+        values = [y for y in axis.graph.outputs if axis.flow.depends_on(y)]
+        lost = {str(y.name) for y in values} - axis.scales(values).keys()
+        if not lost or axis in self._seen:
+            return True
+        long = min(length_of(feeds, axis.inputs), self.tile)
+        if (gap := axis.stride << max(long // axis.stride // 4, 1).bit_length()) >= long:
+            return False
+        others = (a for a in self.axes.values() if a is not axis and not a.fixed)
+        ends = {a: min(length_of(feeds, a.inputs), self.tile) for a in others}
+
+        def shapes(length: int) -> dict[str, tuple[int, ...]]:
+            cuts = (ends | {axis: length}).items()
+            grid = [
+                (Tiling(0, 0, 1, 1, None, a.inputs, {}), [Piece(0, n, 0, None)]) for a, n in cuts
+            ]
+            return dict(zip(self._names, map(np.shape, self._in_tiles(feeds, grid)), strict=True))
+
+        long -= (long - axis.remainder) % axis.stride
+        large, small = ({}, {}) if axis.fixed else (shapes(long), shapes(long - gap))
+        seen = {}
+        for name in lost:
+            pairs = enumerate(zip(large.get(name, ()), small.get(name, ()), strict=False))
+            if len(grown := [(i, a, Fraction(gap, a - b)) for i, (a, b) in pairs if a > b]) != 1:
+                raise OnnxPadError(
+                    f"The output '{printable(name)}' cannot be put together from tiles: it does "
+                    f"not grow in step with axis {axis.position} of the input."
+                )
+            [(i, size, step)] = grown
+            seen[name] = AxisScale(i, step, lambda n, s=size, k=step: s + (n - long) // k)  # type: ignore[misc]
+        self._seen[axis] = seen
+        return True
+
+    def _in_tiles(self, feeds: Feeds, grid: Grid) -> list[Array]:
+        def run(given: Feeds, _: Sequence[Piece]) -> dict[str, Any]:
+            return dict(zip(self._names, self._run(given), strict=True))
+
+        results: dict[str, Any] = {}
+        try:
+            for kept in kept_parts(run, feeds, grid, lambda at: self._progress(f"Running {at}")):
+                paste(kept, results)
+        except OnnxPadError:
+            for axis in self.axes.values() if not grid else ():  # this may be why
+                axis.require_length(length_of(feeds, axis.inputs))
+            raise
+        return [results[name] for name in self._names]
+
+
+def _count(name: str, value: Any, least: int) -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or value < least):
+        raise OnnxPadError(
+            f"{name} must be a whole number from {least} on, not {printable(value)}."
+        )
+    return None if value is None else int(value)
+
+
+def open_name(axis: TiledAxis, scale: AxisScale) -> str:
+    """A name for the axis in one of its inputs. Those of one step share it."""
+    return f"axis {axis.position}" + f" / {scale.step}" * (scale.step != 1)
+
+
+def _with_open_axes(model: onnx.ModelProto, axes: Iterable[TiledAxis]) -> onnx.ModelProto:
+    """The model's inputs and outputs alone, with the axes that can be cut made dynamic."""
+    graph = onnx.GraphProto(input=model.graph.input, output=model.graph.output)
+    inputs = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
+    defaults = (tensor.name for tensor in model.graph.initializer if tensor.name in inputs)
+    graph.initializer.extend(onnx.TensorProto(name=name) for name in defaults)
+    for axis in axes:
+        for name, scale in axis.inputs.items():
+            inputs[name][scale.axis].dim_param = open_name(axis, scale)
+    return onnx.ModelProto(graph=graph)
