@@ -1,4 +1,4 @@
-"""Makes Stable Diffusion's autoencoder tile, from its .onnx file alone, and draws the seam.
+"""Makes Stable Diffusion's autoencoder seamless, from its .onnx file alone, and draws the seam.
 
     pip install diffusers && python examples/tile.py [NAME_OR_FOLDER]
 
@@ -34,7 +34,7 @@ def texture():
     return (noise / noise.std() * 0.25).astype(np.float32)
 
 
-def where_four_tiles_meet(path, x):
+def where_four_copies_meet(path, x):
     """That part of the picture, and how much larger a step across the seam is than the others."""
     y = np.roll(onnxpad.session(path).run(None, {"image": x})[0][0], SHOWN // 2, (1, 2))
     steps = np.abs(np.diff(y, axis=2)).mean((0, 1))
@@ -46,14 +46,14 @@ x = texture()
 net = RoundTrip(sys.argv[1] if len(sys.argv) > 1 else "stabilityai/sd-vae-ft-mse").eval()
 torch.onnx.export(net, (torch.from_numpy(x),), "vae.onnx", dynamo=False, input_names=["image"])
 
-report = onnxpad.edit("vae.onnx", "tiling.onnx", mode="wrap").report
+report = onnxpad.edit("vae.onnx", "seamless.onnx", mode="wrap").report
 print(report.findings[0].cause)
 for step in report.verification[:2]:
     print(f"{step.status}: {step.detail}")
 
 picture = Image.new("RGB", (2 * SHOWN * ZOOM + 12, SHOWN * ZOOM + 24), "white")
-for place, (title, path) in enumerate({"before": "vae.onnx", "after": "tiling.onnx"}.items()):
-    pixels, step = where_four_tiles_meet(path, x)
+for place, (title, path) in enumerate({"before": "vae.onnx", "after": "seamless.onnx"}.items()):
+    pixels, step = where_four_copies_meet(path, x)
     print(caption := f"{title}: the step at the seam is {step:.1f} times the usual")
     picture.paste(Image.fromarray(pixels), (left := place * (SHOWN * ZOOM + 12), 0))
     ImageDraw.Draw(picture).text((left, SHOWN * ZOOM + 5), caption, "black", font_size=13)

@@ -3,9 +3,12 @@
 import json
 import re
 import runpy
+import shlex
+from pathlib import Path
 
 import onnx
 import pytest
+import runtimes
 from click.testing import CliRunner
 from graphs import ROOT, parse
 
@@ -14,6 +17,7 @@ from onnxpad._cli import main
 from onnxpad._targets import RUNTIMES, standard
 
 FINDINGS = (ROOT / "docs/findings.md").read_text("utf-8")
+PAGES = [path.name for path in ROOT.glob("docs/*.md")]
 EXAMPLE = r"^\*\*`([a-z-]+)`\*\*:.*?```\n(.*?)\n(?:opset (\d+) )?(.*?)```"
 
 
@@ -27,6 +31,32 @@ def test_each_example_gives_its_code(example):
     onnx.save(model, "m.onnx")
     report = json.loads(CliRunner().invoke(main, [*line.split(), "m.onnx", "--json"]).stdout)
     assert code in [finding["code"] for finding in report["findings"]]
+
+
+@pytest.mark.usefixtures("_in_a_folder", "library")
+@pytest.mark.parametrize("page", sorted(set(PAGES) - {"architecture.md"}))
+def test_each_page_opens_with_an_example_that_runs(page):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    language, code = re.match(r"(?:.*\n){,5}?```(sh|python)\n((?s:.*?))```", text).groups()
+    model = parse("""(float[n,3,h,w] x) => (float[n,3,h,w] y) {
+        a = Pad <mode = "reflect"> (x, [0,0,1,1,0,0,1,1])
+        y = MaxPool <kernel_shape = [3,3]> (a) }""")
+    onnx.save(model, "model.onnx")
+    if language == "python":
+        runtimes.module("onnxpad.torch")
+        exec(code)
+        assert len(list(Path().glob("*.onnx"))) == 2
+        return
+    lines = [shlex.split(line, comments=True) for line in code.splitlines()]
+    results = [CliRunner().invoke(main, line[1:]) for line in lines if line[0] == "onnxpad"]
+    assert results and [each.output for each in results if each.exit_code] == []
+
+
+def test_the_readmes_figures_are_those_of_the_page_on_performance():
+    table = (ROOT / "README.md").read_text("utf-8").split("## Figures")[1].split("##")[0]
+    figures = set(re.findall(r"\d[\d.]*", table))
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    assert figures and figures <= set(re.findall(r"\d+(?:\.\d+)?", page))
 
 
 def test_every_code_is_documented():
