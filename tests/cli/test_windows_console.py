@@ -13,6 +13,7 @@ from graphs import REFLECT, ROOT, parse
 from native_cases import build
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("_in_a_folder")
 def test_a_suggested_command_runs_in_the_console_and_so_does_the_custom_op(tmp_path):
     if not (python := runtimes.FOLDER / "windows/python.exe").exists():

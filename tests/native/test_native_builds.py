@@ -55,12 +55,16 @@ def assert_the_driver_is_right(line, count, **environment):
     assert driver.returncode == 0
 
 
+def in_sweep(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
 @pytest.mark.parametrize(
     ("system", "compiler", "line"),
     [
         ("Linux", "clang++", "{}"),
-        ("Linux", "aarch64-linux-gnu-g++", "qemu-aarch64 -L /usr/aarch64-linux-gnu {}"),
-        ("Windows", "x86_64-w64-mingw32-g++-posix", "wine {}.exe"),
+        in_sweep("Linux", "aarch64-linux-gnu-g++", "qemu-aarch64 -L /usr/aarch64-linux-gnu {}"),
+        in_sweep("Windows", "x86_64-w64-mingw32-g++-posix", "wine {}.exe"),
     ],
 )
 def test_every_path_is_right_with_another_compiler(tmp_path, system, compiler, line):
