@@ -18,7 +18,7 @@ from onnxpad._targets import Objection, Target
 
 
 @dataclass(frozen=True)
-class Decision:
+class SiteAtHand:
     """A site that the planner is deciding on, as a policy sees it.
 
     Attributes:
@@ -34,7 +34,7 @@ class Decision:
     reasons: list[Objection] = field(default_factory=list)
 
 
-Policy = Callable[[Decision, Iterable[Patch]], Iterable[Patch]]
+Policy = Callable[[SiteAtHand, Iterable[Patch]], Iterable[Patch]]
 """A filter over the patches that are proposed for a site. See `_plan/policies.py`."""
 
 

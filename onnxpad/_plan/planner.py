@@ -18,7 +18,7 @@ from onnxpad._edit.names import origin
 from onnxpad._edit.patch import Patch
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._passes import fuse, merge, remove_empty, rewrite, windows
-from onnxpad._passes.context import Context, Decision, Goal, leave
+from onnxpad._passes.context import Context, Goal, SiteAtHand, leave
 from onnxpad._plan import caution
 from onnxpad._plan.cost import Cost, cost
 from onnxpad._read.describe import readers_of
@@ -109,7 +109,7 @@ class Planner:
     def choose(self, site: Site) -> Choice:
         goal, number = self._goal, self._numbers.get(origin(site.last))
         unchanged = self.as_it_is(site)
-        decision = Decision(site, number, unchanged.objections, bool(unchanged.cost.illegal))
+        at_hand = SiteAtHand(site, number, unchanged.objections, bool(unchanged.cost.illegal))
         forgone: list[Patch] = []
 
         def is_harmless(patch: Patch) -> bool:
@@ -121,13 +121,13 @@ class Planner:
 
         patches: Iterable[Patch] = self._proposals(site)
         for policy in goal.policies:
-            patches = policy(decision, patches)
+            patches = policy(at_hand, patches)
         if goal.is_cautious and self._needs_repair(unchanged):
             patches = sorted(patches, key=lambda patch: caution.rank(site, patch))
         elif goal.is_cautious:
             patches = filter(is_harmless, patches)
         best = self._least_harmful(unchanged, patches)
-        failed = (*best.failed_trials, *decision.reasons)
+        failed = (*best.failed_trials, *at_hand.reasons)
         return replace(best, failed_trials=failed, forgone=next(iter(forgone), None))
 
     def _needs_repair(self, unchanged: Choice) -> bool:

@@ -144,8 +144,8 @@ REPORT = (
         ),
         (
             "halo conv.onnx",
-            "format ok axes[axis before after size stride unbounded_by reason fixed shortest "
-            "inputs[name axis scale] outputs[name axis scale]]",
+            "format ok axes[axis before after size stride unbounded_by reason obstacles fixed "
+            "shortest inputs[name axis scale] outputs[name axis scale]]",
         ),
         (
             "run conv.onnx --tile 32 --halo 2",

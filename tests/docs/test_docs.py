@@ -38,8 +38,9 @@ def test_each_example_gives_its_code(example):
 def test_each_page_opens_with_an_example_that_runs(page):
     text = (ROOT / "docs" / page).read_text("utf-8")
     language, code = re.match(r"(?:.*\n){,5}?```(sh|python)\n((?s:.*?))```", text).groups()
-    model = parse("""(float[n,3,h,w] x) => (float[n,3,h,w] y) {
-        a = Pad <mode = "reflect"> (x, [0,0,1,1,0,0,1,1])
+    model = parse("""(float[n,3,h,w] x) => (float[n,3,h,w] y)
+        <int64[8] amounts = {0,0,1,1,0,0,1,1}> {
+        a = Pad <mode = "reflect"> (x, amounts)
         y = MaxPool <kernel_shape = [3,3]> (a) }""")
     onnx.save(model, "model.onnx")
     if language == "python":
