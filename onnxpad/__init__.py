@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnxpad._api.edit import edit
     from onnxpad._api.export import export
     from onnxpad._api.fix import check, fix
+    from onnxpad._api.mask import mask
     from onnxpad._api.result import Result
     from onnxpad._api.session import session
     from onnxpad._runtime.library import library_path
@@ -32,6 +33,7 @@ __all__ = [
     "fix",
     "halo",
     "library_path",
+    "mask",
     "session",
     "tiled",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "Halo": "onnxpad._tiles.halo",
     "halo": "onnxpad._tiles.halo",
     "library_path": "onnxpad._runtime.library",
+    "mask": "onnxpad._api.mask",
     "Result": "onnxpad._api.result",
     "session": "onnxpad._api.session",
     "Tiled": "onnxpad._tiles.tiled",

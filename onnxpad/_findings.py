@@ -255,6 +255,21 @@ OFF_THE_ACCELERATOR = Kind(
     "The finding `leaves-accelerator` says why.",
 )
 
+# From `mask`.
+MASKED = Kind(
+    "masked",
+    "info",
+    "New inputs: {inputs}. New outputs: {outputs}.",
+    "An item may have these lengths: {lengths}.",
+)
+ZEROS_WERE_OFF = Kind(
+    "masked",
+    "info",
+    "With plain zeros, the original was off by {error:.2g}, where values reach {largest:.2g}.",
+    "That is on the inputs that were verified.",
+    "measured",
+)
+
 # From `edit`.
 MODE_CHANGED = Kind(
     "edited",
@@ -267,6 +282,13 @@ PADDED_TO_MULTIPLE = Kind(
     "info",
     "{dims}: padded at the end to a multiple of {multiple}{how}.",
     "Outputs that are cropped back: {count}.",
+)
+PADDING_LEAKS = Kind(
+    "padding-leaks",
+    "warning",
+    "The original takes {shapes}. There the padding changes '{output}' by up to {error:.2g}.",
+    "To pad and keep the result, use `onnxpad mask` on the original.",
+    "measured",
 )
 TAKES_ANY_SIZE = Kind(
     "edited", "info", "The model takes any size of {dims} as it is.", "Nothing is padded."

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 Status = Literal["verified", "failed", "not compared"]
-Subject = Literal["rewrites", "model", "module", "edit"]
+Subject = Literal["rewrites", "model", "module", "edit", "mask", "stream"]
 
 REPORT_FORMAT = 1
 DEFINITION = "the definition"

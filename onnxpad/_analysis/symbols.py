@@ -219,7 +219,10 @@ class Algebra:
         return self.apply("Mul", self.product(*values[:-1]), values[-1]) if values else 1
 
     def narrow(self, value: Integer, bits: int) -> Integer:
-        if _fits(bounds(value), bits, is_size=isinstance(value, Symbol) and not value.from_data):
+        is_size = isinstance(value, Symbol) and not value.from_data
+        # A model that counts a product of sizes in 32 bits does not run where that overflows.
+        is_counted = is_size and self.assumes_fit and bits >= 32
+        if is_counted or _fits(bounds(value), bits, is_size=is_size):
             return value
         return self._interned.setdefault(("Cast", value, bits), unknown(bits))
 

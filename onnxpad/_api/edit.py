@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from onnxpad import _progress
 from onnxpad._api.fix import Output, fix_source, load_for_writing, verifying, write
-from onnxpad._api.request import DimRanges, Request, Targets, request
+from onnxpad._api.request import DimRanges, Request, Targets, request, whole_numbers
 from onnxpad._api.result import Result
 from onnxpad._compare.machines import RunnerLike
 from onnxpad._edits.mode import to_a_mode
@@ -96,12 +95,7 @@ def read_edit(mode: str | None, axes: Iterable[int] | None, multiple: int | str 
             f"The multiple must be auto or a number from 1 to {multiples.LARGEST}, "
             f"not '{printable(multiple)}'."
         )
-    try:
-        listed = None if axes is None else tuple(map(operator.index, axes))
-    except TypeError:
-        listed = ()
-    if listed == ():
-        raise OnnxPadError("axes must be a list of one or more whole numbers.")
+    listed = whole_numbers("axes", axes)
     chosen = None if mode is None else Mode(name)
     return Edit(
         chosen, listed, int(text) if is_number else "auto" if multiple is not None else None

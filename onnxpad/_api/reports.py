@@ -93,7 +93,7 @@ def _not_seen(verdict: Verdict, asked: Request, work: Work) -> Iterator[Finding]
             remedy = kinds.SEE_THE_STEP if asked.inputs else kinds.GIVE_INPUTS
         yield kinds.NOT_SEEN("", [target], why=why, remedy=remedy)
     for step in verdict.steps:
-        if step.subject == "edit" and step.status == "not compared":
+        if step.subject in ("edit", "mask", "stream") and step.status == "not compared":
             why = f"the {step.subject} was not compared: {step.detail}"
             yield kinds.NOT_SEEN(why=why, remedy=kinds.SEE_THE_STEP)
     for finding in verdict.findings:

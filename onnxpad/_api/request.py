@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import onnx
 from onnxpad import _findings as kinds
 from onnxpad import _targets
 from onnxpad._analysis.values import Facts
-from onnxpad._compare.inputs import Inputs, dynamic_axes
+from onnxpad._compare.inputs import Feeds, Inputs, dynamic_axes
 from onnxpad._compare.machines import RunnerLike
 from onnxpad._edit.editor import edit
 from onnxpad._files.convert import to_ir, to_proto
@@ -41,6 +41,12 @@ class Request:
     blocked: bool = False
     strict: bool = False
     tolerance: float = 0
+    samples: Sequence[Feeds] = ()
+
+    def for_a_new_file(self, samples: Sequence[Feeds], *, is_static: bool) -> Request:
+        """For a file with other inputs than those that the user has described."""
+        goal = replace(self.goal, ranges={}) if is_static else self.goal
+        return replace(self, goal=goal, inputs=None, samples=samples)
 
 
 def request(
@@ -76,6 +82,16 @@ def request(
     goal = Goal(targets, any_size, custom_op, _ranges(dims), is_cautious)
     accepted = read_tolerance(tolerance)
     return Request(goal, parse_opset(opset), verify, inputs, runner, blocked, strict, accepted)
+
+
+def whole_numbers(name: str, given: Iterable[int] | None) -> tuple[int, ...] | None:
+    try:
+        listed = None if given is None else tuple(map(operator.index, given))
+    except TypeError:
+        listed = ()
+    if listed == ():
+        raise OnnxPadError(f"{name} must be a list of one or more whole numbers.")
+    return listed
 
 
 def read_tolerance(tolerance: float | None) -> float:
@@ -132,7 +148,9 @@ def require_fitting(source: Source, asked: Request) -> None:
 
 def inputs_for(source: Source, asked: Request, survey: Survey | None = None) -> Inputs:
     allowed = survey.allowed_lengths if survey else None
-    return Inputs(source.skeleton, asked.inputs, asked.goal.ranges, allowed)
+    inputs = Inputs(source.skeleton, asked.inputs, asked.goal.ranges, allowed)
+    inputs.samples = asked.samples
+    return inputs
 
 
 def pin_sizes(source: Source, asked: Request) -> tuple[Source, list[Finding]]:

@@ -104,7 +104,7 @@ def main() -> None:
 
 
 def _writes(kind: str) -> Decorator:
-    """What `fix` and `edit` both take."""
+    """What every command that writes a model takes."""
     options = (
         _model,
         click.option("-o", "--output", metavar="PATH", help=f"Default: MODEL.{kind}.onnx."),
@@ -188,6 +188,31 @@ def edit(*, mode: str | None, axes: str | None, multiple: str | None, **options:
         return run_edit(*arguments, wanted=read_edit(mode, read_axes(axes), multiple))  # type: ignore[misc]
 
     return _write("edited", make, options)
+
+
+@main.command()
+@click.option("--axes", metavar="A,B", help="Where items differ. Default: each dynamic axis.")
+@click.option("--bucket", metavar="8x3x48x320", help="Give the file this one size.")
+@_writes("masked")
+@exits
+def mask(*, axes: str | None, bucket: str | None, **options: Any) -> bool:
+    """Make each item of a padded batch get what it would get alone.
+
+    Each input x that varies gains an input x_lengths, and each such output y a y_lengths.
+
+    \b
+    Examples:
+      onnxpad mask recogniser.onnx
+      onnxpad mask recogniser.onnx --bucket 8x3x48x320 -t ort-qnn
+    """
+
+    def make(*arguments: Any) -> Any:
+        from onnxpad._api.mask import run_mask
+        from onnxpad._cli.arguments import read_axes, read_bucket
+
+        return run_mask(*arguments, axes=read_axes(axes), bucket=read_bucket(bucket))  # type: ignore[misc]
+
+    return _write("masked", make, options)
 
 
 @main.command()

@@ -40,6 +40,15 @@ def read_axes(text: str | None) -> list[int] | None:
         raise OnnxPadError(f"--axes takes numbers, as in 2,3, not '{printable(text)}'.") from None
 
 
+def read_bucket(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(n) for n in re.split(r"[xX×,]", text.strip("[]() "))]  # noqa: RUF001
+    except ValueError:
+        raise OnnxPadError(
+            f"--bucket takes a shape, as in 8x3x48x320, not '{printable(text)}'."
+        ) from None
+
+
 def _array(text: str) -> tuple[str, Array]:
     name, equals, path = text.partition("=")
     if not equals or not path:

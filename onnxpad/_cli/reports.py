@@ -14,7 +14,7 @@ _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 _COLOURS |= {"failed": "red", "not compared": "yellow", "verified": "green"}
 _INDENT = " " * 9
 _MOST_GROUPS = 4
-_HEADLINES = ("edited", "shape-fixed")
+_HEADLINES = ("edited", "shape-fixed", "masked", "streamed")
 
 
 def show(report: Report, model: Path, *, is_fixed: bool, verbose: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,11 @@ class Inputs:
         given: Arrays, or `Sized` shapes, by the input's name.
         ranges: The lengths that the user has stated, by the name of a dynamic axis.
         allowed: The lengths at which the graph runs, by the same names.
+
+    Attributes:
+        pinned: Lengths that `at` uses for the axes which it is not told of.
+        samples: If there are any, they are the only attempts. A masked or streaming file has
+            inputs that must agree with each other.
     """
 
     def __init__(
@@ -64,6 +69,8 @@ class Inputs:
         allowed: Mapping[str, AllowedLengths] | None = None,
     ) -> None:
         self._ranges, self._allowed = ranges or {}, allowed or {}
+        self.pinned: dict[str, int] = {}
+        self.samples: Sequence[Feeds] = ()
         defaults = {tensor.name for tensor in model.graph.initializer}
         self._inputs = {v.name: _describe(v, v.name in defaults) for v in model.graph.input}
         if given is not None and not isinstance(given, Mapping):
@@ -127,7 +134,8 @@ class Inputs:
         Raises CannotGenerate if there is not even one.
         """
         seen: set[object] = set()
-        for size in SIZES:
+        yield from ([feeds] for feeds in self.samples)
+        for size in () if self.samples else SIZES:
             group = []
             for spread in ("distinct", "equal", "last"):
                 shapes = self._shapes(size if size >= min_length else size + 2 * min_length, spread)
@@ -147,7 +155,7 @@ class Inputs:
         if isinstance(lengths, int):
             names = (d for spec in self._inputs.values() for d in spec.dims or ())
             lengths = dict.fromkeys((d for d in names if isinstance(d, str)), lengths)
-        shapes = self._shapes(SIZES[0], "distinct", lengths)
+        shapes = self._shapes(SIZES[0], "distinct", self.pinned | dict(lengths))
         self._require_small(shapes)
         return self._feeds(shapes, np.random.default_rng([*lengths.values(), 0]))
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnxpad import _findings as kinds
 from onnxpad._compare.compare import Run
 from onnxpad._compare.inputs import Feeds, Inputs
+from onnxpad._compare.outcome import Differs
+from onnxpad._compare.where import Where
 from onnxpad._edits import applied, length_in, whole_strides
 from onnxpad._files.load import Source
 from onnxpad._flow.axes import by_name, read
@@ -16,8 +19,9 @@ from onnxpad._flow.walk import Flow, follow
 from onnxpad._meaning.pad import Mode, apply
 from onnxpad._passes import multiple as multiples
 from onnxpad._passes.multiple import Padding
-from onnxpad._report import OnnxPadError, printable
-from onnxpad._verify.claims import Checker, Claim, Open, then
+from onnxpad._report import Finding, OnnxPadError, printable
+from onnxpad._verify import wording
+from onnxpad._verify.claims import Checker, Checks, Claim, Open, then
 from onnxpad._verify.verdict import Verdict
 
 _RUN_TIME_PAD = 11  # the first opset whose Pad takes amounts as an input
@@ -63,7 +67,25 @@ def to_a_multiple(
             count=2,
         )
         verdict.require("edit", checks.reference.name, *checks.check(claim))
+        if padding.multiple > padding.needed and not verdict.broken:
+            verdict.findings += _leaks(checks, source, result, padding, sizes)
     return result
+
+
+def _leaks(
+    checks: Checks,
+    original: Source,
+    result: Source,
+    padding: Padding,
+    sizes: Sequence[Mapping[FollowedAxis, int]],
+) -> Iterator[Finding]:
+    """Say by how much the padding changes the result, at a length that needed none."""
+    taken = ({axis: n + -n % padding.needed for axis, n in each.items()} for each in sizes)
+    feeds = (checks.inputs.at(by_name(lengths)) for lengths in taken)
+    claim = Claim("", lambda open: open(result), lambda open: open(original), feeds)
+    if isinstance(outcome := checks.check(claim)[0], Differs) and isinstance(outcome.where, Where):
+        shapes, error = wording.shapes(outcome.inputs), outcome.where.largest_error
+        yield kinds.PADDING_LEAKS(shapes=shapes, output=outcome.output, error=error or math.inf)
 
 
 def _uneven(flow: Flow, padding: Padding, inputs: Inputs) -> Iterator[dict[FollowedAxis, int]]:

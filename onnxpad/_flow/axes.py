@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -20,6 +20,7 @@ from onnxpad._files.convert import quiet, to_ir
 from onnxpad._files.load import Source
 from onnxpad._flow.edges import Local, Stretch
 from onnxpad._flow.layout import FollowedAxis, InputAxis
+from onnxpad._flow.own_indices import as_unsqueeze
 from onnxpad._flow.rules import RESIZES
 from onnxpad._flow.walk import Flow, follow
 from onnxpad._meaning.pad import LONGEST
@@ -48,6 +49,11 @@ class Reading:
         """The axes that take many lengths, but for the batch."""
         return [a for a in self.axes if not (a.fixed or a.is_batch or a in self.narrow)]
 
+    @property
+    def batch(self) -> FollowedAxis | None:
+        """The axis along which the items lie, unless there is only ever one."""
+        return next((axis for axis in self.axes if axis.is_batch), None)
+
     def named(self, indices: Sequence[int]) -> list[FollowedAxis]:
         """The axes with these indices in the first input that has a spatial one, or any."""
         if not self.axes:
@@ -61,8 +67,13 @@ class Reading:
 
 
 @quiet()
-def read(source: Source, pinned: Mapping[str, int] | None = None) -> Reading:
-    """`pinned` gives some dynamic axes one length, by their names."""
+def read(
+    source: Source, pinned: Mapping[str, int] | None = None, *, batched: bool = False
+) -> Reading:
+    """`pinned` gives some dynamic axes one length, by their names.
+
+    If the inputs are `batched`, their first axes are one batch, whatever their names or size.
+    """
     model = to_ir(source.skeleton)
     try:
         if model.functions:
@@ -70,12 +81,12 @@ def read(source: Source, pinned: Mapping[str, int] | None = None) -> Reading:
     except ValueError as error:
         raise OnnxPadError(f"The model's functions cannot be inlined: {brief(error)}") from None
     ranges = {name: (n, n) for name, n in (pinned or {}).items()}
-    survey, axes = _read(model, source, _namesakes(model), ranges)
+    survey, axes = _read(model, source, _namesakes(model, batched=batched), ranges)
     flow = _follow_all(survey, axes)
     few = {
         name: (allowed.lengths[0], allowed.lengths[-1])
         for name, allowed in survey.allowed_lengths.items()
-        if not allowed.period and allowed.lengths[-1] < 2 * allowed.lengths[0]
+        if not allowed.period and allowed.lengths[-1] < 4 * allowed.lengths[0]
     }
     groups = {axis: dict(axis.inputs) for axis in axes}
     for a, b in flow.ties:
@@ -91,6 +102,9 @@ def read(source: Source, pinned: Mapping[str, int] | None = None) -> Reading:
         if isinstance(edge, Local | Stretch) and (step.window or step.op in (*RESIZES, "STFT"))
     }
     spatial = [axis for axis in axes if axis in worked]
+    first = axes[0] if axes else None
+    if batched and first and (first.fixed or 0) > 1 and len(first.first.value.shape or ()) > 1:
+        axes[0] = replace(first, is_batch=True)
     return Reading(survey, axes, spatial, [axis for axis in axes if axis.name in few])
 
 
@@ -104,7 +118,7 @@ def _follow_all(survey: Survey, axes: Sequence[FollowedAxis]) -> Flow:
     return follow(survey, [axis for axis in axes if axis.fixed != 1 and not axis.is_batch])
 
 
-def _namesakes(model: ir.Model) -> list[Group]:
+def _namesakes(model: ir.Model, *, batched: bool) -> list[Group]:
     """Dynamic axes of one name in different inputs are one axis."""
     groups: dict[object, Group] = {}
     tensors = (x for x in model.graph.inputs if isinstance(x.type, ir.TensorType) and x.dtype)
@@ -112,7 +126,20 @@ def _namesakes(model: ir.Model) -> list[Group]:
         for at in (InputAxis(value, i) for i in range(len(value.shape or ()))):
             taken = any(other.value is value for other in groups.get(axis_name(*at), ()))
             groups.setdefault(at if taken else axis_name(*at), {})[at] = Fraction(1)
-    return list(groups.values())
+    found = list(groups.values())
+    for group in found[1:] if batched else ():
+        if _could_be_the_batch(group) == _could_be_the_batch(found[0]) != 0:
+            found[0] |= group
+            found.remove(group)
+    return found
+
+
+def _could_be_the_batch(group: Group) -> int:
+    """Its length if it is the first axis of an input with several, -1 for any, or else 0."""
+    shapes = [list(at.value.shape or ()) for at in group if not at.position]
+    if len(shapes) < len(group) or all(len(shape) == 1 for shape in shapes):
+        return 0
+    return max(n if isinstance(n := shapes[0][0], int) else -1, -1)
 
 
 def _tie(groups: dict[FollowedAxis, Group], *ends: tuple[FollowedAxis, Fraction]) -> None:
@@ -140,7 +167,8 @@ def _read(
         is_declared = isinstance(declared, int) and declared >= 0
         fixed = int(declared) if is_declared else low if low == high else None  # type: ignore[arg-type]
         length = symbols.length(low, high if fixed is None else LONGEST, name)
-        is_batch = position == 0 and len(value.shape or ()) > 1 and fixed is None
+        is_first = any(not at.position and len(at.value.shape or ()) > 1 for at in group)
+        is_batch = position == 0 and is_first and fixed is None
         axes.append(FollowedAxis(name, length, group, fixed, is_batch))
         for at, step in () if is_declared else group.items():
             scaled = algebra.apply("Mul", fixed or length, step.denominator)
@@ -154,7 +182,8 @@ def _read(
         given[value] = Fact(value.dtype, tuple(dims))
     while True:  # an If is settled where fixed sizes decide it, as that of torch's squeeze is
         facts = Facts(model, source.weights, given=given, algebra=algebra)
-        if not edit(model, filter(None, (_taken(node, facts) for node in model.graph))):
+        changes = [_taken(node, facts) or as_unsqueeze(node, facts) for node in model.graph]
+        if not edit(model, filter(None, changes)):
             return survey_of(facts), axes
 
 

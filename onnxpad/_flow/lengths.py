@@ -106,6 +106,13 @@ class Lengths:
         divisors = (m for m in range(1, self.stride + 1) if not self.stride % m)
         return next((m for m in divisors if taken.issuperset(range(0, self.stride, m))), None)
 
+    def near(self, length: int) -> int:
+        """The longest length up to this one that the model takes, or else the shortest of all."""
+        below = range(length, max(length - self.stride, self.least - 1), -1)
+        return next(
+            (n for n in below if not self.misfit(n)), int(self.samples.min(initial=1 << 31))
+        )
+
     def long(self, remainder: int) -> int:
         """A length with this remainder by the stride, far beyond any border."""
         return self.axis.fixed or _FARTHEST + -_FARTHEST % self.stride + remainder

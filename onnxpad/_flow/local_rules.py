@@ -51,7 +51,7 @@ def window(v: Visit) -> list[Layout]:
     for i, span in enumerate(found.spans, 2):
         reach = _of_span(span)
         if span.same and not span.transposed:
-            reach["shift"] = _same_begin(v, span, v.facts[v.value(0)].dims[i])  # type: ignore[index]
+            reach["shift"] = same_begin(v.algebra, span, v.facts[v.value(0)].dims[i])  # type: ignore[index]
         layout.append(_local(v, i, dims[i], border=border, **reach))
     return [tuple(layout)] * len(v.step.outputs)
 
@@ -64,8 +64,9 @@ def _of_span(span: Span) -> dict[str, Any]:
     return {"rate": stride, "last": Fraction(span.reach - 1), "shift": span.begin}
 
 
-def _same_begin(v: Visit, span: Span, size: Integer) -> Integer:
-    do = v.algebra.apply
+def same_begin(algebra: symbols.Algebra, span: Span, size: Integer) -> Integer:
+    """What SAME pads at the beginning of an axis of this size."""
+    do = algebra.apply
     rest = do("Mod", do("Sub", 0, size), span.stride)
     total = do("Max", do("Add", rest, span.reach - span.stride), 0)
     return do("Div", total if span.same == UPPER else do("Add", total, 1), 2)

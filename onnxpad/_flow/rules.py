@@ -194,6 +194,16 @@ def _gather(v: Visit) -> list[Layout]:
     return [(*x[:at], *indices, *x[at + 1 :])]
 
 
+def _lookup(v: Visit) -> list[Layout]:
+    """A GatherElements from a table, which is followed by its indices."""
+    at = v.position(v.given.get("axis", 0), 1)
+    others = [i for i in range(len(v.read(1))) if i != at]
+    v.along(
+        others, Opaque, 1, what="a GatherElements", why="picks from another row at each position"
+    )
+    return [v.read(1)]
+
+
 def _scatter(v: Visit) -> list[Layout]:
     """An assignment to some channels, as in `x[:, :4] = y`. The later axes are left as they are."""
     x, indices, updates = v.read(0), v.read(1), v.read(2)
@@ -378,6 +388,7 @@ RULES: dict[str, Rule] = {
     "DynamicQuantizeLinear": _dynamic_quantise,
     "Einsum": _einsum,
     "Gather": _gather,
+    "GatherElements": _lookup,
     "Gemm": _gemm,
     "LpNormalization": _lp_norm,
     "LRN": lambda v: _per_channel(v, [1]),

@@ -37,6 +37,7 @@ from onnxpad._targets.limit import Effect
 
 WRAP_OPSET = 19
 _LOWEST_FOR_A_DEVICE = 18  # the last before any pool or convolution changed its version
+_INTEGER_MAX = 12
 _MOST_ROUNDS = 8
 
 
@@ -105,6 +106,16 @@ def make(source: Source, goal: Goal, opset: str | int, trials: TrialRunner | Non
         if kept.cost <= raised.cost or not _wraps(raised.skeleton):
             return kept
     return _with_note(raised, kinds.OPSET_RAISED(opset=start))
+
+
+def with_integer_arithmetic(source: Source, trials: TrialRunner | None) -> Source:
+    """Raise an old model to the first opset in which lengths can be worked out as integers."""
+    if protos.opset(source.skeleton) >= _INTEGER_MAX:
+        return source
+    facts = read(source, Goal(()), _INTEGER_MAX).facts
+    agree = trials.agree if trials else None
+    edit(facts.model, list(conversion.propose(facts, _INTEGER_MAX, agree)))
+    return replace(source, skeleton=to_proto(facts.model))
 
 
 def _opset_on_the_device(current: Survey, goal: Goal) -> int | None:

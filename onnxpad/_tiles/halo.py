@@ -163,7 +163,7 @@ class TiledAxis:
 
     def require_length(self, length: int) -> None:
         """Raise unless the sizes inside the model fit together at this length."""
-        if self.fixed and (length < self.fixed or (length - self.fixed) % self.stride):
+        if self.fixed and (length < self.lengths.least or (length - self.fixed) % self.stride):
             raise self._not_exact(length, f"the model's size is fixed at {self.fixed}")
         if not self.fixed and (step := self.lengths.misfit(length)):
             why = f"the sizes at the node '{printable(step.label)}' do not fit together"
@@ -182,10 +182,10 @@ class TiledAxis:
             raise self._not_exact(length, why)
 
     def _not_exact(self, length: int, why: str) -> OnnxPadError:
-        below, least = length - (length - self.remainder) % self.stride, self.fixed or 1
+        below, least = length - (length - self.remainder) % self.stride, self.lengths.least
         nearest = f"lengths that work are {below} and {below + self.stride}"
         if below < least:
-            nearest = f"length that works is {max(least, below + self.stride)}"
+            nearest = f"length that works is {self.lengths.near(least)}"
         return OnnxPadError(
             f"Pieces cannot be exact at a length of {length} along axis {self.position}: {why}. "
             f"The nearest {nearest}."

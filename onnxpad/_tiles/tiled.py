@@ -16,9 +16,10 @@ from onnxpad._files.load import ModelLike, Source, load
 from onnxpad._meaning.pad import Array
 from onnxpad._progress import Progress
 from onnxpad._report import OnnxPadError, printable
-from onnxpad._runtime.opened import Opener
-from onnxpad._tiles.halo import TiledAxis, axes_of
+from onnxpad._runtime.opened import Opened, Opener
+from onnxpad._tiles.halo import TiledAxis, axes_of, told
 from onnxpad._tiles.pieces import Grid, History, kept_parts, length_of, paste
+from onnxpad._tiles.smaller import on_smaller_inputs
 from onnxpad._tiles.tiling import AxisScale, Piece, Tiling
 
 _USUAL_TILE = 512
@@ -81,7 +82,8 @@ class Tiled:
         dynamic = [why for axis, why in self._refusals.items() if not axis.fixed]
         if (self._tile and dynamic) or len(self._refusals) == len(self.axes):
             raise (dynamic or list(self._refusals.values()))[0]
-        self._run = Opener(target, runner).open(source)
+        self._source, self._opener = source, Opener(target, runner)
+        self._opened: dict[tuple[TiledAxis, ...], Opened] = {(): self._opener.open(source)}
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """The outputs that the whole input would give, in the model's order.
@@ -179,6 +181,14 @@ class Tiled:
             length = length_of(feeds, axis.inputs)
             if length == axis.fixed or (not axis.fixed and length <= self.tile):
                 continue
+            if length < (axis.fixed or 0) and not axis.obstacles(axis.remainder):
+                axis.require_length(length)
+                continue
+            if length < (axis.fixed or 0):
+                raise OnnxPadError(
+                    f"The model's size is fixed at {axis.fixed} along axis {axis.position}, and "
+                    f"{told(axis.obstacles(axis.remainder)[0])}, so it takes no smaller input."
+                )
             if refusal := self._refusals.get(axis):
                 if axis.fixed:
                     raise refusal
@@ -224,6 +234,13 @@ class Tiled:
             seen[name] = AxisScale(i, step, lambda n, s=size, k=step: s + (n - long) // k)  # type: ignore[misc]
         self._seen[axis] = seen
         return True
+
+    def _run(self, feeds: Feeds) -> list[Any]:
+        short = tuple(a for a in self.axes.values() if length_of(feeds, a.inputs) < (a.fixed or 0))
+        if short not in self._opened:
+            places = [(str(a.axis.first.value.name), a.position) for a in short]
+            self._opened[short] = on_smaller_inputs(self._source, places, self._opener)
+        return self._opened[short](feeds)
 
     def _in_tiles(self, feeds: Feeds, grid: Grid) -> list[Array]:
         def run(given: Feeds, _: Sequence[Piece]) -> dict[str, Any]:

@@ -47,9 +47,12 @@ class Checker:
     ) -> None:
         self.machines, self.accepted, self._given, self._ranges = machines, accepted, given, ranges
 
-    def of(self, original: Source, survey: Survey) -> Checks:
-        """Call it before the surveyed model is changed."""
+    def of(
+        self, original: Source, survey: Survey, pinned: Mapping[str, int] | None = None
+    ) -> Checks:
+        """Call it before the surveyed model is changed. Some axes may be `pinned` to one length."""
         inputs = Inputs(original.skeleton, self._given, self._ranges, survey.allowed_lengths)
+        inputs.pinned = dict(pinned or {})
         return Checks(self, original, Reference(self.machines, survey.facts), inputs)
 
 

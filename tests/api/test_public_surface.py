@@ -44,6 +44,7 @@ def test_the_python_api():
         "custom_op=False, verify=True, dims=None, runner=None, opset=None, inputs=None, "
         "blocked=False, strict=False, thaw=True, tolerance=None, **torch_options)",
         "session(model, *, target='ort-cpu', options=None, provider_options=None)",
+        "mask(model, output=None, *, axes=None, bucket=None, target=None, opset='auto', **options)",
         "library_path()",
         "halo(model)",
         "tiled(model, *, tile=None, halo=None, target='ort-cpu', runner=None)",
@@ -75,6 +76,7 @@ def test_the_commands_and_targets():
     assert flags == {
         "fix": of_fix,
         "edit": f"--mode --axes --multiple {of_fix}",
+        "mask": f"--axes --bucket {of_fix}",
         "check": "model -t --target --json --dim --runner -v --verbose --no-verify --input --shape "
         "--strict --tolerance",
         "run": "model -t --target --input --shape -o --output --profile --tile --halo --json",
@@ -106,7 +108,7 @@ def test_the_finding_codes():
         name-a-target needs-multiple not-seen dilation opset-lowered slow-pad
         runs-in-float saturates
 
-        extreme-fill not-verified"""
+        extreme-fill not-verified masked padding-leaks"""
     assert sorted(documented) == sorted(released.split())
 
 

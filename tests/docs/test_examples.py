@@ -28,8 +28,20 @@ def test_no_example_is_left_out():
     names = {path.stem for path in ROOT.glob("examples/*.py")}
     runners = {"run_on_iree", "run_on_tensorrt"}  # see test_runner.py; the second needs a GPU
     assert names - runners == {
-        *"audio browser classifier panorama quantised quickstart stream_speech swin tile".split()
+        *"audio browser classifier panorama quantised quickstart stream_speech swin tile".split(),
+        "read_lines",
     }
+
+
+def test_masked_lines_read_as_they_do_alone_and_padded_ones_do_not(environment_of):
+    runtimes.module("PIL")
+    env = environment_of("ort-cpu") | {"PYTHONPATH": str(runtimes.FOLDER / "rapidocr")}
+    if not (runtimes.FOLDER / "rapidocr").exists():
+        runtimes.missing("PP-OCR is not installed")
+    printed = subprocess.check_output(example("read_lines"), text=True, env=env)
+    rows = [[text.strip() for text in line.split("|")] for line in printed.splitlines()[1:]]
+    alone, padded, masked = zip(*rows, strict=True)
+    assert padded != alone == masked
 
 
 def test_the_quantised_example(runtime):

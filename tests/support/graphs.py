@@ -34,6 +34,14 @@ def parse(model, opset=19):
     return parsed
 
 
+def with_weights(model, **shapes):
+    rng = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = rng.normal(0, 1.2 / np.sqrt(np.prod(shape[1:])), shape).astype("f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    return model
+
+
 def fix(model, **options):
     """For ort-cpu by its table, unless told otherwise. `target=None` gives the cautious default."""
     target = None if "runner" in options else "ort-cpu"

@@ -158,6 +158,13 @@ class Layer(Net):
         head = self.op("Slice", x, self.constant([0]), self.constant([1]), self.constant([axis]))
         return self.op(f"Concat <axis={axis}>", self.pick(head, self.op("Neg", x)), x)
 
+    def GatherElements(self, x):
+        indices = self.cast(self.op("Greater", self.row(x), self.constant(0, np.float32)), 7)
+        first = self.op("Slice", indices, *(self.constant([n]) for n in (0, 1, 2)))
+        flat = self.op("Reshape", first, self.constant([-1]))
+        picked = self.op("GatherElements", self.floats(2), flat)
+        return self.op("Reshape", picked, self.op("Shape", first))
+
     def ScatterND(self, x):
         x = self.op(f"Transpose <perm={self.pick([1, 0, 2, 3], [1, 0, 2, 3], [3, 0, 2, 1])}>", x)
         update = self.op("Neg", self.op("Gather", x, self.constant([1])))
@@ -252,10 +259,12 @@ BUILDERS = {
 }
 
 
-def random_layer(name, rng):
+def random_layer(name, rng, *, after_a_convolution=False):
     """The model, and the lengths near which it may change its ways."""
-    net = Layer(rng, name)
-    net.lines.append(f"y = Cast <to=11> ({BUILDERS[name](net, 'x')})")
+    net, x = Layer(rng, name), "x"
+    if after_a_convolution:  # whose bias makes the padding anything but zero
+        x = net.op("Conv <pads=[1,1,1,1]>", x, net.weight(4, 4, 3, 3), net.floats(4))
+    net.lines.append(f"y = Cast <to=11> ({BUILDERS[name](net, x)})")
     model = parse(f"(float[b,4,h,w] x) => (double[] y) {{ {' '.join(net.lines)} }}", net.opset)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     model.graph.initializer.extend(net.constants)

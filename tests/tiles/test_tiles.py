@@ -82,8 +82,9 @@ def test_a_fixed_size_takes_larger_inputs_or_names_the_nearest():
     assert_same(joined(tiled.stream(np.array_split(x, 9, 3), -1)), whole(net(), x=x))
     with pytest.raises(onnxpad.OnnxPadError, match="lengths that work are 30 and 32"):
         tiled.run({"x": noise(1, 1, 31, 13)})
-    with pytest.raises(onnxpad.OnnxPadError, match="length that works is 12"):
-        tiled.run({"x": noise(1, 1, 8, 13)})
+    with pytest.raises(onnxpad.OnnxPadError, match="lengths that work are 6 and 8"):
+        tiled.run({"x": noise(1, 1, 7, 13)})
+    assert_same(tiled.run({"x": x[:, :, :8]}), whole(net(), x=x[:, :, :8].copy()))
 
 
 @pytest.mark.parametrize("is_fixed", [False, True])

@@ -1,0 +1,77 @@
+"""`mask`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from onnxpad import _progress
+from onnxpad._api.fix import Output, fix_source, load_for_writing, verifying, write
+from onnxpad._api.request import Request, Targets, inputs_for, request, whole_numbers
+from onnxpad._api.result import Result
+from onnxpad._files.convert import quiet
+from onnxpad._files.load import ModelLike
+from onnxpad._mask.run import to_masked
+from onnxpad._plan.rounds import with_integer_arithmetic
+from onnxpad._progress import Progress
+from onnxpad._report import OnnxPadError
+from onnxpad._verify.verdict import Verdict
+
+
+def mask(
+    model: ModelLike,
+    output: Output = None,
+    *,
+    axes: Iterable[int] | None = None,
+    bucket: Iterable[int] | None = None,
+    target: Targets | None = None,
+    opset: str | int = "auto",
+    **options: Any,
+) -> Result:
+    """Make a model give each item of a padded batch what that item would get alone.
+
+    Each input `x` that varies gains an input `x_lengths`, and each such output `y` a `y_lengths`.
+
+    Args:
+        axes: The axes of the input in which the items differ. By default, every dynamic one but
+            the batch.
+        bucket: A shape of the first input. The file then has this one size.
+
+    The other arguments are those of `fix`.
+
+    Raises:
+        OnnxPadError: Some node cannot be made right, and the message names it. Or as for `fix`.
+    """
+    asked = request(target, opset=opset, **options)
+    with _progress.shown("Reading the model") as progress:
+        return run_mask(model, output, asked, progress, axes, bucket)
+
+
+@quiet()
+def run_mask(
+    model: ModelLike,
+    output: Output,
+    asked: Request,
+    progress: Progress,
+    axes: Iterable[int] | None,
+    bucket: Iterable[int] | None,
+) -> Result:
+    indices, shape, verdict = (
+        whole_numbers("axes", axes),
+        whole_numbers("bucket", bucket),
+        Verdict(),
+    )
+    if shape and min(shape) < 1:
+        raise OnnxPadError("Every length of the bucket must be 1 or more.")
+    with verifying(asked, progress) as verifier:
+        loaded = load_for_writing(model, output, asked)
+        progress("Masking")
+        source = with_integer_arithmetic(loaded, verifier.trials if verifier else None)
+        checker = verifier.checker(asked.inputs, asked.goal.ranges) if verifier else None
+        given = inputs_for(source, asked)
+        source, samples = to_masked(source, indices, shape, given, verdict, checker)
+        asked = asked.for_a_new_file(samples, is_static=bool(shape))
+        fixed = fix_source(source, asked, None if verdict.broken else verifier, progress, verdict)
+    fixed = replace(fixed, work=replace(fixed.work, before=loaded.skeleton))
+    return write(model, fixed.result, fixed.report(asked), output, progress)
