@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from onnxpad._api.mask import mask
     from onnxpad._api.result import Result
     from onnxpad._api.session import session
+    from onnxpad._api.stream import stream
     from onnxpad._runtime.library import library_path
+    from onnxpad._stream.player import Player, player
     from onnxpad._tiles.halo import Halo, halo
     from onnxpad._tiles.tiled import Tiled, tiled
 
@@ -24,6 +26,7 @@ __all__ = [
     "Finding",
     "Halo",
     "OnnxPadError",
+    "Player",
     "Report",
     "Result",
     "Tiled",
@@ -34,7 +37,9 @@ __all__ = [
     "halo",
     "library_path",
     "mask",
+    "player",
     "session",
+    "stream",
     "tiled",
 ]
 
@@ -50,6 +55,9 @@ _HOMES = {
     "mask": "onnxpad._api.mask",
     "Result": "onnxpad._api.result",
     "session": "onnxpad._api.session",
+    "stream": "onnxpad._api.stream",
+    "Player": "onnxpad._stream.player",
+    "player": "onnxpad._stream.player",
     "Tiled": "onnxpad._tiles.tiled",
     "tiled": "onnxpad._tiles.tiled",
 }

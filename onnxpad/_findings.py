@@ -270,6 +270,32 @@ ZEROS_WERE_OFF = Kind(
     "measured",
 )
 
+# From `stream`.
+STREAMED = Kind(
+    "streamed",
+    "info",
+    "Chunks of {chunk}, in a stream of {least} or more. The delay is {delays}, and the state takes "
+    "{size:,} bytes.",
+    "Give {inputs}, how much of it is real as {length}, and {states}: zeros at first, then {after} "
+    "and so on. Keep the range in {keeps}. After a short chunk, give a {length} of 0 until {done}.",
+)
+STREAM_FAILS = Kind(
+    "fails-on-target",
+    "error",
+    "On {runtime}, single calls are right, but not {detail}.",
+    "Try another --chunk. If the error is of no harm to you, accept it with --tolerance.",
+    "measured",
+)
+SPLIT = Kind(
+    "streamed",
+    "info",
+    "The stream begins at the tensor {tensor}.",
+    "Run the head on the whole input first: its outputs are the stream's inputs.",
+)
+OTHER_SPLITS = Kind(
+    "streamed", "info", "Other tails that can stream: {others}.", "--split takes any of them."
+)
+
 # From `edit`.
 MODE_CHANGED = Kind(
     "edited",

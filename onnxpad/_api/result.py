@@ -24,15 +24,23 @@ class Result:
     """A fixed model and the report on it."""
 
     def __init__(
-        self, report: Report, make_model: Callable[[], onnx.ModelProto | ir.Model]
+        self,
+        report: Report,
+        make_model: Callable[[], onnx.ModelProto | ir.Model],
+        make_head: Callable[[], onnx.ModelProto | ir.Model | None] = lambda: None,
     ) -> None:
         self.report = report
-        self._make_model = make_model
+        self._make_model, self._make_head = make_model, make_head
 
     @functools.cached_property
     def model(self) -> Any:
         """An `onnx.ModelProto` if one was given, and an `onnx_ir.Model` otherwise."""
         return self._make_model()
+
+    @functools.cached_property
+    def head(self) -> Any:
+        """The head of a stream that was split, as `model` is. Otherwise None."""
+        return self._make_head()
 
     def __repr__(self) -> str:
         return f"Result(ok={self.report.ok}, pads={self.report.pads})"

@@ -216,6 +216,29 @@ def mask(*, axes: str | None, bucket: str | None, **options: Any) -> bool:
 
 
 @main.command()
+@click.option("--chunk", type=int, required=True, metavar="N", help="The length of one call.")
+@click.option("--axis", type=int, metavar="A", help="The axis of time, if several are dynamic.")
+@click.option("--split", metavar="auto|TENSOR", help="Stream from there, and write the head too.")
+@_writes("stream")
+@exits
+def stream(*, chunk: int, axis: int | None, split: str | None, **options: Any) -> bool:
+    """Make a file that runs chunk by chunk, and equals the whole run.
+
+    \b
+    Examples:
+      onnxpad stream denoiser.onnx --chunk 256
+      onnxpad stream voice.onnx --chunk 8 --split auto -t ort-web
+    """
+
+    def make(*arguments: Any) -> Any:
+        from onnxpad._api.stream import run_stream
+
+        return run_stream(*arguments, chunk=chunk, axis=axis, split=split)  # type: ignore[misc]
+
+    return _write("stream", make, options)
+
+
+@main.command()
 @_model
 @_targets("all, with the trials and the exit status of ort-cpu")
 @_json

@@ -72,6 +72,37 @@ def save(skeleton: onnx.ModelProto, source: Source, output: Path) -> dict[int, B
     return moved
 
 
+@contextlib.contextmanager
+def saved_unless_it_fails(source: Source, output: Path | None) -> Iterator[dict[int, ByteRange]]:
+    """Write a model that belongs to another. If writing that one fails, all is as it was before."""
+    if output is None:
+        yield {}
+        return
+    before, old = (
+        set(output.parent.iterdir()),
+        output.with_name(f".onnxpad-{uuid.uuid4().hex[:12]}.tmp"),
+    )
+    moved: dict[int, ByteRange] = {}
+    is_kept = False
+    try:
+        if output in before:
+            is_kept = bool(shutil.copy2(output, old, follow_symlinks=False))
+        yield (moved := save(source.skeleton, source, output))
+    except BaseException as error:
+        for path in {
+            output,
+            *(output.with_name(span.path.name) for span in moved.values()),
+        } - before:
+            path.unlink(missing_ok=True)
+        if isinstance(error, OSError):  # from the copy, so nothing has changed
+            raise OnnxPadError(f"Cannot write {printable(output)}: {error.strerror}.") from None
+        if is_kept:
+            os.replace(old, output)
+        raise
+    finally:
+        old.unlink(missing_ok=True)
+
+
 def write_atomically(output: Path, data: bytes) -> None:
     try:
         with _staged(output, [data]) as staged:

@@ -123,7 +123,7 @@ class GraphCopy(Builder):
             new[x].const_value = x.const_value
             graph.register_initializer(new[x])
         wanted = {y: name for name, y in reversed(list(outputs.items()))}
-        nodes, constants = self._needed(inputs.values(), outputs.values())
+        nodes, constants = self.needed(inputs.values(), outputs.values())
         for x in constants:
             assert x.const_value is not None, f"{x.name} is no input of the new model"
             new[x] = ir.Value(name=names.fresh(str(x.name)), const_value=x.const_value)
@@ -160,7 +160,7 @@ class GraphCopy(Builder):
         inner = self._captured[node].values() if node in self._captured else captured(node)
         return [*filter(None, node.inputs), *inner]
 
-    def _needed(
+    def needed(
         self, inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]
     ) -> tuple[list[ir.Node], list[ir.Value]]:
         """The nodes that the outputs need, in order, and the constants that those read."""

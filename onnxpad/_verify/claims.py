@@ -10,7 +10,7 @@ from typing import Any
 from onnxpad._analysis.symbols import Ranges
 from onnxpad._compare.compare import Outputs, Run, Truth, compare
 from onnxpad._compare.inputs import Feeds, Inputs
-from onnxpad._compare.machines import Machines
+from onnxpad._compare.machines import InstalledRuntime, Machines
 from onnxpad._compare.outcome import Crashed, NotRun, Outcome, Refused
 from onnxpad._files.load import Source
 from onnxpad._read.survey import Survey
@@ -47,6 +47,10 @@ class Checker:
     ) -> None:
         self.machines, self.accepted, self._given, self._ranges = machines, accepted, given, ranges
 
+    def for_other_inputs(self) -> Checker:
+        """For a model whose inputs are not those that the user has described."""
+        return Checker(self.machines, self.accepted, None, {})
+
     def of(
         self, original: Source, survey: Survey, pinned: Mapping[str, int] | None = None
     ) -> Checks:
@@ -74,10 +78,18 @@ class Checks:
             self._opened[id(source)] = source, self.reference.open(source)
         return self._opened[id(source)][1]
 
-    def check(self, claim: Claim) -> tuple[Outcome, str]:
-        """Run the claim on the reference. Returns the outcome, and its words for the report."""
+    @property
+    def installed(self) -> list[InstalledRuntime]:
+        return list(self._checker.machines.installed())
+
+    def check(self, claim: Claim, on: InstalledRuntime | None = None) -> tuple[Outcome, str]:
+        """Run the result on the reference, or `on` a target. Returns the outcome, and its words."""
+        open: Open = functools.partial(self._checker.machines.open, runtime=on) if on else self.open
         names = [value.name for value in self._original.skeleton.graph.output]
         outputs, allowed = claim.outputs or range(len(names)), self.reference.tolerance()
+        if on:
+            allowed = self.reference.tolerance(on.usual_precision)
+            allowed = replace(allowed, accepted=self._checker.accepted)
         allowed = replace(allowed, margins=tuple(map(allowed.margin, outputs)))
         try:
             truth, tried = Truth(claim.truth(self.open), [names[i] for i in outputs]), list[Feeds]()
@@ -85,7 +97,7 @@ class Checks:
                 tried.append(feeds)
                 if sum(isinstance(truth(each), Sequence) for each in tried) == claim.count:
                     break
-            outcome = compare(claim.result(self.open), truth, tried, allowed)
+            outcome = compare(claim.result(open), truth, tried, allowed)
         except OnnxPadError as reason:
             outcome = NotRun(str(reason).rstrip("."))
         words = wording.describe(outcome)

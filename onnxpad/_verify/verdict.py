@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnxpad._compare.outcome import Failure, Outcome
 from onnxpad._report import Finding, Subject, Verification
@@ -42,3 +42,12 @@ class Verdict:
         """Record a comparison whose failure is a fault of ours."""
         step = self.record(subject, runtime, outcome, detail)
         self.broken = self.broken or (step if isinstance(outcome, Failure) else None)
+
+    def add(self, other: Verdict, name: str) -> None:
+        """Take in what was seen of a second file. A target counts only if it ran both."""
+        self.findings += other.findings
+        self.steps += (replace(step, detail=f"{name}: {step.detail}") for step in other.steps)
+        self.ran_model &= other.ran_model
+        if any(step.subject == "rewrites" for step in other.steps):
+            self.ran_borders &= other.ran_borders
+        self.broken = self.broken or other.broken

@@ -1,0 +1,1 @@
+"""`stream`: each layer's padding becomes state, so that a model runs chunk by chunk."""

@@ -1,0 +1,150 @@
+"""Writes the streaming model: which axis streams, each step, and the tensors of the protocol."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxpad._files.load import Source
+from onnxpad._flow.axes import Reading, by_name, read
+from onnxpad._flow.extent import Obstacle
+from onnxpad._flow.layout import FollowedAxis
+from onnxpad._flow.lengths import Lengths
+from onnxpad._flow.walk import Flow, follow
+from onnxpad._forms.graph_copy import GraphCopy, declaration, real_inputs, unused_name
+from onnxpad._forms.small_graph import Int
+from onnxpad._passes.moved_border import CannotRewrite, dtype_of
+from onnxpad._report import OnnxPadError, printable
+from onnxpad._stream.delays import Delays, stream_obstacles
+from onnxpad._stream.history import History
+from onnxpad._stream.protocol import Protocol, StreamedOutput
+from onnxpad._stream.steps import Streamer
+
+_LARGEST_COUNT = 1 << 24  # elements of one tensor along the stream, so that int32 holds positions
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A model read along the axis that streams. Its other dynamic axes are `pinned`."""
+
+    source: Source
+    flow: Flow
+    lengths: Lengths
+    pinned: Mapping[str, int]
+
+    @functools.cached_property
+    def obstacles(self) -> list[Obstacle]:
+        return stream_obstacles(self.flow, self.lengths)
+
+    def delays(self, chunk: int) -> Delays:
+        if chunk % (stride := self.lengths.stride):
+            raise OnnxPadError(
+                f"The chunk must be a multiple of the model's stride, {stride}. "
+                f"Try {chunk + -chunk % stride}."
+            )
+        delays = Delays(self.flow, self.lengths, chunk)
+        if not delays.outputs:
+            raise OnnxPadError("No output of the model follows the axis that is to stream.")
+        if max(t.count + t.delay for t in delays.timings.values()) > _LARGEST_COUNT:
+            raise OnnxPadError(f"A chunk of {chunk} makes a tensor over {_LARGEST_COUNT:,} long.")
+        return delays
+
+
+def timeline(source: Source, index: int | None, given: Mapping[str, int]) -> Timeline:
+    """`given` has lengths for the other dynamic axes. A batch is 1 unless it says otherwise."""
+    reading = read(source)
+    axis = _chosen(reading, index, given)
+    others = [a for a in reading.axes if not a.fixed and a is not axis]
+    for other in (a for a in others if a.name not in given and not a.is_batch):
+        raise OnnxPadError(
+            f"A streaming file has fixed sizes, but axis {other.first.position} of the input "
+            f"'{printable(other.first.value.name)}' is dynamic. Give its shape with --shape."
+        )
+    if pinned := by_name({a: given.get(a.name, 1) for a in others}):
+        reading, place = read(source, pinned), (axis.first.value.name, axis.first.position)
+        axis = next(a for a in reading.axes if (a.first.value.name, a.first.position) == place)
+    flow = follow(reading.survey, [axis := replace(axis, is_batch=False)])
+    return Timeline(source, flow, Lengths(flow, axis), pinned)
+
+
+def _chosen(reading: Reading, index: int | None, given: Mapping[str, int]) -> FollowedAxis:
+    dynamic = reading.varying or [axis for axis in reading.axes if not axis.fixed]
+    found = [a for a in dynamic if a.name not in given] or dynamic
+    if index is not None:
+        found = [axis for axis in reading.named([index]) if not axis.fixed]
+    if not found:
+        raise OnnxPadError("The axis of time has a fixed size. Export the model with it dynamic.")
+    if len(own := [a for a in found if a.first.value is found[0].first.value]) > 1:
+        positions = " or ".join(str(axis.first.position) for axis in own)
+        raise OnnxPadError(f"Say which axis is time, with --axis: {positions}.")
+    return found[0]
+
+
+def streamed(delays: Delays) -> tuple[onnx.ModelProto, Protocol]:
+    facts = delays.flow.facts
+    g, graph = GraphCopy(facts, "streamed"), facts.model.graph
+    streamer = Streamer(h := History(g, delays))
+    inputs, outputs = real_inputs(facts.model), dict[str, ir.Value]()
+    declared, taken = dict[str, ir.Value](), [*inputs, *(y.name for y in graph.outputs)]
+    described, to_come, label = dict[str, StreamedOutput](), list[Int](), ""
+
+    def name(wanted: str, like: ir.Value) -> str:
+        taken.append(found := unused_name(wanted, taken))
+        declared[found] = like
+        return found
+
+    try:
+        for label, x in inputs.items():
+            g.current, timing = label, delays.timings.get(x)
+            declared[label] = declaration(x.dtype, h.shape(x, timing.count if timing else 0))
+            if timing:
+                g.copies[x] = h.filled(x, x, 0, timing.count, np.zeros((), dtype_of(facts, x)))
+        for node in graph:
+            label = delays.flow.step_of[node].label
+            streamer.visit(node)
+        for y in graph.outputs:
+            g.current = label = str(y.name)
+            timing = delays.outputs.get(y)
+            declared[label] = declaration(facts[y].dtype, h.shape(y, timing.count if timing else 0))
+            if timing is None:
+                outputs[label] = streamer.whole(y)
+                continue
+            first, count, do = -timing.delay, timing.count, g.count
+            outputs[label] = streamer.fetch(y, first, count, np.zeros((), dtype_of(facts, y)))
+            start = do.clip(do("Sub", h.start(timing, first), first), 0, count)
+            stop = do("Sub", h.end(timing), first)
+            to_come.append(do("Sub", stop, count))
+            keep = name(f"{label}_keep", declaration(ir.DataType.INT32, [2]))
+            outputs[keep] = g.concat([do.value(start), do.value(do.clip(stop, start, count))], 0)
+            described[label] = StreamedOutput(timing.position, keep, timing.delay)
+    except CannotRewrite as why:
+        raise OnnxPadError(
+            f"The model cannot stream: the node '{printable(label)}' {why}."
+        ) from None
+    g.current = "stream"
+    lags = ((t.delay + int(delays.ends(t)[0])) * t.part.step for t in delays.outputs.values())
+    most_missing = math.ceil(max(lags)) + delays.chunk + delays.lengths.stride
+    h.close(most_missing)
+    left = functools.reduce(
+        functools.partial(g.count, "Max"), to_come, g.count("Sub", 1, h.missing)
+    )
+    outputs[done := name("done", declaration(ir.DataType.BOOL, [1]))] = g.count.less(left, 1)
+    inputs[length := name("length", h.length)] = h.length
+    states = {}
+    for number, (state, after) in enumerate(h.states.items()):
+        inputs[own := name(f"state_{number}", state)] = state
+        states[own] = name(f"next_{own}", state)
+        outputs[states[own]] = after
+    axes = {str(x.name): t.position for x, t in delays.timings.items() if x.is_graph_input()}
+    most_calls = most_missing // delays.chunk + 1
+    protocol = Protocol(
+        delays.chunk, axes, described, length, done, states, delays.least, most_calls
+    )
+    protocol.store(model := g.model(inputs, outputs, declared))
+    return model, protocol

@@ -1,0 +1,111 @@
+"""What `stream` claims: its pieces, joined, equal the whole run of the original."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxpad._compare.compare import Run
+from onnxpad._compare.inputs import Feeds, Inputs
+from onnxpad._compare.outcome import Crashed, Refused
+from onnxpad._files.load import Source
+from onnxpad._flow.axes import by_name
+from onnxpad._report import OnnxPadError
+from onnxpad._stream.build import Timeline
+from onnxpad._stream.player import Player
+from onnxpad._stream.protocol import Protocol, stored_in
+from onnxpad._verify.claims import Claim, Open, then
+
+
+class _Stopped(Exception):
+    def __init__(self, outcome: Refused | Crashed) -> None:
+        self.outcome = outcome
+
+
+def streams(line: Timeline, protocol: Protocol, inputs: Inputs) -> list[Feeds]:
+    """Whole inputs: one that ends inside a chunk, one that ends with one, and the shortest."""
+    lengths, chunk = line.lengths, protocol.chunk
+    calls = protocol.least // chunk + 2 * protocol.most_calls
+    wanted = (calls * chunk + chunk // 2 + 1, calls * chunk, protocol.least)
+    taken = (
+        next((m for m in range(n, n + lengths.stride) if not lengths.misfit(m)), n) for n in wanted
+    )
+    return [inputs.at({**line.pinned, **by_name({lengths.axis: n})}) for n in dict.fromkeys(taken)]
+
+
+def played(stream: Source, run: Run, calls: list[Feeds] | None = None) -> Run:
+    """A run that takes the whole input. Each call's own inputs are added to `calls`."""
+    protocol = stored_in(stream.skeleton)
+    names = [y.name for y in stream.skeleton.graph.output]
+    keeps = {each.keep for each in protocol.outputs.values()}
+    own = [name for name in names if name not in {protocol.done, *keeps, *protocol.states.values()}]
+
+    def call(feeds: Feeds) -> Sequence[Any]:
+        if calls is not None:
+            calls.append(feeds)
+        if not isinstance(outputs := run(feeds), Sequence):
+            raise _Stopped(outputs)
+        return outputs
+
+    player = Player(stream.skeleton, call)
+
+    def whole(feeds: Feeds) -> Any:
+        chunk = {name: x for name, x in feeds.items() if name in protocol.inputs}
+        try:
+            pieces = list(player.play([chunk], {k: x for k, x in feeds.items() if k not in chunk}))
+        except _Stopped as stopped:
+            return stopped.outcome
+        except (OnnxPadError, IndexError) as error:  # the runtime's own counters are wrong
+            return Refused((), str(error))
+        return [
+            np.concatenate(parts, protocol.outputs[name].axis)
+            if name in protocol.outputs
+            else parts[0]
+            for name, parts in zip(own, zip(*pieces, strict=True), strict=False)
+        ]
+
+    return whole
+
+
+def of_a_stream(original: Source, stream: Source, feeds: Sequence[Feeds]) -> Claim:
+    return Claim(
+        "streams of several lengths, against the whole run",
+        lambda open: played(stream, open(stream)),
+        lambda open: open(original),
+        feeds,
+        count=len(feeds),
+    )
+
+
+def of_a_split(original: Source, head: Source, tail: Source, inputs: Inputs) -> Claim:
+    """The tail is the truth of the stream, so with the head it must equal the original."""
+    names, ends = ([y.name for y in each.skeleton.graph.output] for each in (original, tail))
+    between = [y.name for y in head.skeleton.graph.output]
+
+    def both(open: Open) -> Run:
+        def run(feeds: Feeds) -> Any:
+            if not isinstance(outputs := open(head)(feeds), Sequence):
+                return outputs
+            got = dict(zip(between, outputs, strict=True))
+
+            def in_order(_: Feeds, ys: list[Any]) -> list[Any]:
+                return [(got | dict(zip(ends, ys, strict=True)))[name] for name in names]
+
+            return then(open(tail), in_order)(
+                {x.name: got[x.name] for x in tail.skeleton.graph.input}
+            )
+
+        return run
+
+    def attempts() -> Iterator[Feeds]:
+        for group in inputs.attempts():
+            yield from group
+
+    return Claim(
+        "the head and then the tail, against the original",
+        both,
+        lambda open: open(original),
+        attempts(),
+    )

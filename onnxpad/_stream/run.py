@@ -1,0 +1,158 @@
+"""From a model to its streaming file: the split, the refusal, and what the report says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from onnxpad import _findings as kinds
+from onnxpad._compare.inputs import CannotGenerate, Feeds
+from onnxpad._compare.outcome import Failure, NotRun
+from onnxpad._files.load import Source
+from onnxpad._flow.axes import read
+from onnxpad._report import Finding, OnnxPadError, printable
+from onnxpad._stream import claims
+from onnxpad._stream.build import Timeline, streamed, timeline
+from onnxpad._stream.protocol import METADATA, Protocol
+from onnxpad._stream.split import Cuts
+from onnxpad._verify.claims import Checker, Checks
+from onnxpad._verify.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """The new files, and `whole`, the model that the stream equals on the whole `feeds`.
+
+    `calls` are the inputs of some single calls.
+    """
+
+    stream: Source
+    head: Source | None
+    whole: Source
+    checks: Checks | None = None
+    feeds: Sequence[Feeds] = ()
+    calls: Sequence[Feeds] = ()
+
+    def play_on_the_targets(self, written: Source, verdict: Verdict) -> None:
+        """A few single calls were right there. A state that drifts shows only in a whole stream."""
+        if self.checks is None or not self.feeds:
+            return
+        claim = claims.of_a_stream(self.whole, written, self.feeds)
+        for runtime in (r for r in self.checks.installed if r.target in verdict.ran_model):
+            outcome, detail = self.checks.check(claim, runtime)
+            verdict.record("stream", runtime, outcome, detail)
+            if isinstance(outcome, Failure):
+                verdict.ran_model.discard(runtime.target)
+                verdict.findings.append(
+                    kinds.STREAM_FAILS("", [runtime.target], runtime=runtime, detail=detail)
+                )
+
+
+def to_streaming(
+    source: Source,
+    chunk: int,
+    axis: int | None,
+    split: str | None,
+    given: Mapping[str, int],
+    verdict: Verdict,
+    checker: Checker | None,
+) -> Streaming:
+    if any(entry.key == METADATA for entry in source.skeleton.metadata_props):
+        raise OnnxPadError("The model is a streaming file already. Give the original.")
+    if split is None:
+        head, line = None, _whole_model(source, axis, given)
+    else:
+        head, line = _split(source, split, chunk, given, verdict)
+    model, protocol = streamed(line.delays(chunk))
+    made = Streaming(replace(source, skeleton=model), head, line.source)
+    verdict.findings.append(_described(model, protocol))
+    if checker is None:
+        return made
+    if head:
+        checks = checker.of(source, read(source).survey)
+        claim = claims.of_a_split(source, head, line.source, checks.inputs)
+        verdict.require("stream", checks.reference.name, *checks.check(claim))
+    checks = (checker.for_other_inputs() if head else checker).of(line.source, line.flow.survey)
+    try:
+        feeds, calls = claims.streams(line, protocol, checks.inputs), list[Feeds]()
+    except CannotGenerate as reason:
+        verdict.record("stream", checks.reference.name, NotRun(str(reason)))
+        return made
+    claim = claims.of_a_stream(line.source, made.stream, feeds)
+    claim = replace(claim, result=lambda open: claims.played(made.stream, open(made.stream), calls))
+    verdict.require("stream", checks.reference.name, *checks.check(claim))
+    ending = [i for i, call in enumerate(calls) if call[protocol.length] < chunk][:1]
+    return replace(
+        made, checks=checks, feeds=feeds, calls=[calls[j] for i in ending for j in (i - 1, i)]
+    )
+
+
+def where_a_tail_begins(cuts: Cuts) -> str:
+    if (cut := cuts.longest()) is None:
+        return "No tail of it with a layer can stream."
+    return (
+        f"A tail that can stream begins at the tensor '{printable(cut.name)}': use "
+        f"`onnxpad stream` with --split auto, or with that name."
+    )
+
+
+def _whole_model(source: Source, axis: int | None, given: Mapping[str, int]) -> Timeline:
+    line = timeline(source, axis, given)
+    if line.obstacles:
+        cuts = Cuts(source, given, line.flow.facts)
+        raise OnnxPadError(f"The model cannot stream: {_told(line)}. {where_a_tail_begins(cuts)}")
+    return line
+
+
+def _split(
+    source: Source, split: str, chunk: int, given: Mapping[str, int], verdict: Verdict
+) -> tuple[Source, Timeline]:
+    cuts, others = Cuts(source, given), ""
+    if split == "auto":
+        if not (options := cuts.options(chunk)):
+            raise OnnxPadError(where_a_tail_begins(cuts))
+        split, best = options[0].tensor, options[0].wait or 1
+        listed = (
+            f"{o.tensor} (delay {o.delay}, {o.wait / best:.1f} times the wait)" for o in options[1:]
+        )
+        others = "; ".join(listed)
+    if (line := cuts.tail(cut := cuts.named(split))).obstacles:
+        raise OnnxPadError(
+            f"The tail from '{printable(split)}' cannot stream: {_told(line)}. "
+            f"{where_a_tail_begins(cuts)}"
+        )
+    verdict.findings += [
+        kinds.SPLIT(tensor=split),
+        *([kinds.OTHER_SPLITS(others=others)] if others else []),
+    ]
+    return cuts.head(cut), line
+
+
+def _told(line: Timeline) -> str:
+    step, edge = line.obstacles[0]
+    return f"the node '{printable(step.label)}' {edge.why}"
+
+
+def _described(model: onnx.ModelProto, p: Protocol) -> Finding:
+    states = [x.type.tensor_type for x in model.graph.input if x.name in p.states]
+    size = sum(
+        math.prod(d.dim_value for d in t.shape.dim)
+        * onnx.helper.tensor_dtype_to_np_dtype(t.elem_type).itemsize
+        for t in states
+    )
+    (first, after), *_, (last, _) = p.states.items()
+    return kinds.STREAMED(
+        chunk=p.chunk,
+        delays=" and ".join(f"{y.delay} of {name}" for name, y in p.outputs.items()),
+        size=size,
+        least=p.least,
+        inputs=", ".join(p.inputs),
+        length=p.length,
+        states=f"{first} to {last}",
+        after=after,
+        keeps=", ".join(y.keep for y in p.outputs.values()),
+        done=p.done,
+    )
