@@ -91,7 +91,7 @@ class Streamer:
         elif edge and step.op not in ("STFT", "Slice", "Pad"):
             made = int((excerpt.stop - excerpt.first) / edge.rate)
         outputs = self._applied(step, operands, made)
-        if made == count:
+        if (excerpt.gives, made) == (first, count):
             return outputs
         [y], start = step.outputs, first - excerpt.gives
         if start + count > made:

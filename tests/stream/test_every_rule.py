@@ -14,10 +14,10 @@ from streams import joined, require_same
 import onnxpad
 from onnxpad._flow.rules import POINTWISE, RULES
 
-# Whatever their attributes, these read the whole axis or count from its beginning.
+# Whatever their attributes, these read the whole axis, count from its beginning, or drop it.
 NEVER = {"GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "DynamicQuantizeLinear", "Range"}
-NEVER |= {"InstanceNormalization", "GroupNormalization", "Trilu", "Flatten", "GatherElements"}
-NEVER |= {"LayerNormalization", "RMSNormalization"}
+NEVER |= {"InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization"}
+NEVER |= {"Trilu", "CastLike"}
 
 
 def served(model, shape, rng, **options):
@@ -33,7 +33,7 @@ def served(model, shape, rng, **options):
                 model, chunk=int(stride[1]) * int(rng.integers(1, 4)), **options
             ).model
     except onnxpad.OnnxPadError as error:
-        assert "the node '" in str(error)
+        assert re.search("the node '|No output of the model follows", str(error))
         return False
     whole = opened(onnxpad.fix(model, target="ort-cpu", verify=False).model)
     least, run, count = stored(made, "onnxpad.stream")["least"], opened(made), 0
