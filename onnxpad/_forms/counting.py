@@ -3,6 +3,9 @@
 WebGPU has no Min, Max, Mod or And for integers. Leaving those to the CPU is not only slow:
 onnxruntime-web 1.31 may overwrite a buffer that is still to be read when it uploads their results.
 A mask is therefore a float32 tensor of zeros and ones, and two are joined by Mul.
+
+There is no Where among operands of one rank either. onnxruntime-web keeps one shader for all of
+those, whether they broadcast or not.
 """
 
 from __future__ import annotations
@@ -49,8 +52,13 @@ class Counting:
     def less(self, a: Int, b: Int) -> ir.Value:
         return self._b.op("Less", self.value(a), self.value(b))
 
-    def where(self, condition: ir.Value, a: Int, b: Int) -> ir.Value:
-        return self.own(self._b.op("Where", condition, self.value(a), self.value(b)))
+    def where(self, condition: ir.Value, a: Int, b: Int) -> Int:
+        holds = self.own(self._b.cast(condition, INT))
+        if isinstance(a, int) and not a:
+            return self("Mul", self("Sub", 1, holds), b)
+        if isinstance(b, int) and not b:
+            return self("Mul", holds, a)
+        return self("Add", self("Mul", holds, a), self("Mul", self("Sub", 1, holds), b))
 
     def clip(self, n: Int, low: Int, high: Int) -> Int:
         return self("Min", self("Max", n, low), high)

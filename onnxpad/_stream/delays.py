@@ -152,7 +152,10 @@ class Delays:
         if step.window or step.op in ("STFT", "Slice", "Pad"):
             return Excerpt(start, stop, first)
         # It makes only the outputs that lie over the excerpt, and some read beside their own place.
-        start, stop = min(start, math.floor(first * rate)), max(stop, math.ceil((first + count) * rate))
+        start, stop = (
+            min(start, math.floor(first * rate)),
+            max(stop, math.ceil((first + count) * rate)),
+        )
         start, stop = start - start % rate.numerator, stop + -stop % rate.numerator
         if stop - start == rate and step.op == "Resize":  # one output may be placed otherwise
             start -= rate.numerator
