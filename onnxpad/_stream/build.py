@@ -87,9 +87,17 @@ def _chosen(reading: Reading, index: int | None, given: Mapping[str, int]) -> Fo
 
 
 def streamed(delays: Delays) -> tuple[onnx.ModelProto, Protocol]:
+    """A draft shows how much of each tensor's past is read, so that one state holds it all."""
+    earliest, known = dict[ir.Value, int](), None
+    while earliest != known:
+        known, made = dict(earliest), _draft(delays, earliest)
+    return made
+
+
+def _draft(delays: Delays, earliest: dict[ir.Value, int]) -> tuple[onnx.ModelProto, Protocol]:
     facts = delays.flow.facts
     g, graph = GraphCopy(facts, "streamed"), facts.model.graph
-    streamer = Streamer(h := History(g, delays))
+    streamer = Streamer(h := History(g, delays, earliest))
     inputs, outputs = real_inputs(facts.model), dict[str, ir.Value]()
     declared, taken = dict[str, ir.Value](), [*inputs, *(y.name for y in graph.outputs)]
     described, to_come, label = dict[str, StreamedOutput](), list[Int](), ""

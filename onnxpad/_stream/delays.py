@@ -1,4 +1,4 @@
-"""Gives each tensor a delay: the least at which all that it reads has arrived.
+"""Gives each tensor a delay: one at which all that it reads has arrived. An output has the least.
 
 With `count` elements a call, call `k` gives a tensor's elements from `k * count - delay` on. All
 positions here count from `k * count`, so they are the same in every call.
@@ -106,6 +106,7 @@ class Delays:
         self.outputs = {
             y: self._delayed(None, [y], t) for y in graph.outputs if (t := self._bare(y))
         }
+        self._postpone()
 
     @property
     def least(self) -> int:
@@ -160,6 +161,25 @@ class Delays:
         if stop - start == rate and step.op == "Resize":  # one output may be placed otherwise
             start -= rate.numerator
         return Excerpt(start, stop, int(start / rate))
+
+    def _postpone(self) -> None:
+        """Make a tensor no sooner than it is read.
+
+        A branch that is ahead then waits where it forks, which mostly has a state anyway.
+        """
+        latest = {y: self.timings[y].delay for y in self.outputs}
+        for step in reversed(self.flow.steps):
+            y, edge = step.outputs[0], local_edge(step)
+            timing = self.timings.get(y)
+            if timing and not timing.is_view and len(step.outputs) == 1 and y in latest:
+                timing = self.timings[y] = replace(timing, delay=latest[y])
+            copies = edge and edge.border and edge.border.mode is not Mode.CONSTANT
+            for x in self.operands(step):
+                delay = self.timings[x].delay
+                if timing and not timing.is_view and not copies:
+                    stop = self.excerpt(step, -timing.delay, timing.count).stop
+                    delay = self.timings[x].count - stop
+                latest[x] = min(latest.get(x, delay), delay)
 
     def _bare(self, value: ir.Value) -> Timing | None:
         place = next(followed(self.flow.layout(value)), None)

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._flow.layout import Part
+from onnxpad._flow.rules import POINTWISE
 from onnxpad._forms.counting import INT
 from onnxpad._forms.graph_copy import GraphCopy, declaration
 from onnxpad._forms.small_graph import END, Int
@@ -25,10 +26,12 @@ class History:
 
     Attributes:
         states: Each input that holds a state, with its value for the next call.
+        earliest: The first position that is read of each tensor that needs a state.
         finite: The values that hold no NaN and no infinity beyond their ends.
     """
 
-    def __init__(self, g: GraphCopy, delays: Delays) -> None:
+    def __init__(self, g: GraphCopy, delays: Delays, earliest: dict[ir.Value, int]) -> None:
+        self.earliest = earliest
         self.g, self.do, self.delays, self.flow = g, g.count, delays, delays.flow
         self.length, self._calls, before = (self.do.own(_counter()) for _ in range(3))
         real = self.do.clip(self.length, 0, delays.chunk)
@@ -36,7 +39,7 @@ class History:
         self.states: dict[ir.Value, ir.Value] = {self._calls: self._calls, before: before}
         self.finite: set[ir.Value] = set(self.flow.facts.model.graph.inputs)
         self._missing_before, self._most_calls = before, 0
-        self._buffers: dict[tuple[ir.Value, int], ir.Value] = {}
+        self._buffers: dict[tuple[ir.Value, int], tuple[ir.Value, int, int]] = {}
 
     def close(self, most_missing: int) -> None:
         """Let the counters count, up to where they no longer matter."""
@@ -107,19 +110,41 @@ class History:
 
     def past(self, value: ir.Value, first: int, count: int, fill: Fill | None) -> ir.Value:
         """These elements of a tensor that is no view, unfolded. Earlier ones come from a state."""
-        g, timing, axis = self.g, self.delays.timings[value], self.axis(value)
-        x = self.folded(g[value], value, timing.count, unfold=True)
-        if fill is not None and not value.is_graph_input():  # an input is zero there already
-            zero = np.zeros((), dtype_of(self.flow.facts, value))
-            x = self.filled(x, value, -timing.delay, timing.count, zero)
-        if (kept := max(-timing.delay - first, 0)) and (x, kept) not in self._buffers:
-            state = self.state(self.flow.facts[value].dtype, self.shape(value, kept, unfolded=True))
-            self._buffers[x, kept] = buffer = g.concat([state, x], axis)
-            self.states[state] = g.slice(buffer, [(axis, timing.count, END)])
-        start, total = first + timing.delay + kept, timing.count + kept
-        stop = END if start + count == total else start + count
-        x = g.slice(self._buffers[x, kept] if kept else x, [(axis, start, stop)])
-        return x if fill is None or is_zero(fill) else self.filled(x, value, first, count, fill)
+        g, timing = self.g, self.delays.timings[value]
+        if first < -timing.delay:
+            self.earliest[value] = min(self.earliest.get(value, first), first)
+            x, start, stop = self._buffer(value)
+        else:
+            x = self.folded(g[value], value, timing.count, unfold=True)
+            start, stop = -timing.delay, timing.count - timing.delay
+        if fill is not None and not (is_zero(fill) and value.is_graph_input()):
+            x = self.filled(x, value, start, stop - start, fill)
+        end = END if first + count == stop else first + count - start
+        return g.slice(x, [(self.axis(value), first - start, end)])
+
+    def _buffer(self, value: ir.Value) -> tuple[ir.Value, int, int]:
+        """All of a tensor that any reader needs, and the positions where that starts and stops.
+
+        Copies take most of the time that a stream adds. So a tensor has one state, which its
+        activations share.
+        """
+        g, timing, first = self.g, self.delays.timings[value], self.earliest[value]
+        if (value, first) in self._buffers:
+            return self._buffers[value, first]
+        node = value.producer()
+        source = node.inputs[0] if node and len(node.inputs) == len(node.outputs) == 1 else None
+        if node and source in self.earliest and self.flow.step_of[node].op in POINTWISE:
+            self.earliest[source] = min(self.earliest[source], first)
+            x, start, stop = self._buffer(source)
+            made = g.copy(node, {source: x})[0], start, stop
+        else:
+            shape = self.shape(value, -timing.delay - first, unfolded=True)
+            state, axis = self.state(self.flow.facts[value].dtype, shape), self.axis(value)
+            x = g.concat([state, self.folded(g[value], value, timing.count, unfold=True)], axis)
+            self.states[state] = g.slice(x, [(axis, timing.count, END)])
+            made = x, first, timing.count - timing.delay
+        self._buffers[value, first] = made
+        return made
 
 
 def _counter() -> ir.Value:
