@@ -345,14 +345,13 @@ def show_halo(*, model: Path, as_json: bool) -> bool:
       onnxpad halo upscaler.onnx
     """
     with shown("Reading the model", after=0):
-        from onnxpad._files.load import load
-        from onnxpad._tiles.halo import axes_of, recipe
+        from onnxpad._api.halo import halo_report
 
-        found = [recipe(axis) for axis in axes_of(load(model)).values()]
+        report = halo_report(model)
     if as_json:
-        print_json(ok=True, axes=found)
+        print_json(ok=True, **dataclasses.asdict(report))
     else:
-        tiles.halos(found)
+        tiles.halos(report)
     return True
 
 

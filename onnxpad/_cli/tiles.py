@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +10,12 @@ from onnxpad._cli.runs import tensors
 from onnxpad._cli.text import say
 
 if TYPE_CHECKING:
+    from onnxpad._api.halo import HaloReport
     from onnxpad._api.run import TiledReport
 
 
-def halos(axes: Sequence[Mapping[str, Any]]) -> None:
-    for axis in axes:
+def halos(report: HaloReport) -> None:
+    for axis in report.axes:
         heading = f"Axis {axis['axis']} of {axis['inputs'][0]['name']}: "
         if axis["size"] is None:
             say(
@@ -34,6 +35,8 @@ def halos(axes: Sequence[Mapping[str, Any]]) -> None:
         say((heading, "bold"), figures.format_map(axis))
         for line in _recipe(axis):
             say(f"  {line}")
+    if report.streams_from is not None:
+        say(f"It can stream from the tensor {report.streams_from} on: see `onnxpad stream --help`.")
 
 
 def _recipe(axis: Mapping[str, Any]) -> Iterator[str]:

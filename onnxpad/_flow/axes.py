@@ -37,12 +37,14 @@ class Reading:
     Attributes:
         spatial: The axes along which some convolution, pool or Resize works.
         narrow: The dynamic axes that take only a few lengths, as a text recogniser's height does.
+        flow: That of all axes at once, but for the batch.
     """
 
     survey: Survey
     axes: Sequence[FollowedAxis]
     spatial: Sequence[FollowedAxis]
     narrow: Sequence[FollowedAxis]
+    flow: Flow
 
     @property
     def varying(self) -> list[FollowedAxis]:
@@ -53,6 +55,10 @@ class Reading:
     def batch(self) -> FollowedAxis | None:
         """The axis along which the items lie, unless there is only ever one."""
         return next((axis for axis in self.axes if axis.is_batch), None)
+
+    def along(self, axis: FollowedAxis) -> Flow:
+        """The flow of this axis alone."""
+        return self.flow if self.flow.axes == [axis] else follow(self.survey, [axis])
 
     def named(self, indices: Sequence[int]) -> list[FollowedAxis]:
         """The axes with these indices in the first input that has a spatial one, or any."""
@@ -105,7 +111,7 @@ def read(
     first = axes[0] if axes else None
     if batched and first and (first.fixed or 0) > 1 and len(first.first.value.shape or ()) > 1:
         axes[0] = replace(first, is_batch=True)
-    return Reading(survey, axes, spatial, [axis for axis in axes if axis.name in few])
+    return Reading(survey, axes, spatial, [axis for axis in axes if axis.name in few], flow)
 
 
 def by_name(lengths: Mapping[FollowedAxis, int]) -> dict[str, int]:
@@ -115,7 +121,11 @@ def by_name(lengths: Mapping[FollowedAxis, int]) -> dict[str, int]:
 
 
 def _follow_all(survey: Survey, axes: Sequence[FollowedAxis]) -> Flow:
-    return follow(survey, [axis for axis in axes if axis.fixed != 1 and not axis.is_batch])
+    """Beside an axis that varies, a vector of fixed length holds settings, and is no signal."""
+    own = [axis for axis in axes if axis.fixed != 1 and not axis.is_batch]
+    if not all(axis.fixed for axis in own):
+        own = [a for a in own if not a.fixed or len(a.first.value.shape or ()) > 1]
+    return follow(survey, own)
 
 
 def _namesakes(model: ir.Model, *, batched: bool) -> list[Group]:

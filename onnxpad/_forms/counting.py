@@ -63,8 +63,9 @@ class Counting:
     def clip(self, n: Int, low: Int, high: Int) -> Int:
         return self("Min", self("Max", n, low), high)
 
-    def abs(self, n: Int) -> Int:
-        return self("Max", n, self("Sub", 0, n))
+    def index(self, n: Int, size: Int) -> Int:
+        """`n` if it is an index into an axis of this size, and otherwise 0."""
+        return self.where(self.less(-1, n), self.where(self.less(n, size), n, 0), 0)
 
     def float(self, n: Int) -> ir.Value:
         return self._b.cast(self.value(n), FLOAT)

@@ -119,12 +119,14 @@ def index_read(do: Counting, positions: Int, length: Int, mode: Mode, *, is_shor
 
     An axis that `is_short` may be shorter than its border.
     """
+    if mode is Mode.WRAP:
+        return do("Mod", positions, length)
     last = do("Sub", length, 1)
-    if mode is Mode.REFLECT:
-        ahead = do.abs(positions)
-        ahead = do("Mod", ahead, do("Max", do("Mul", last, 2), 1)) if is_short else ahead
-        return do("Sub", last, do.abs(do("Sub", last, ahead)))
-    return do("Mod", positions, length) if mode is Mode.WRAP else do.clip(positions, 0, last)
+    if mode is Mode.REFLECT and is_short:
+        positions = do("Mod", positions, do("Max", do("Mul", last, 2), 1))
+    # Both ends side by side: tract takes exponential time to load a deep chain of these.
+    beyond = do("Add", do("Min", positions, 0), do("Max", do("Sub", positions, last), 0))
+    return do("Sub", positions, do("Mul", beyond, 2 if mode is Mode.REFLECT else 1))
 
 
 def taps_within(do: Counting, starts: Int, span: Span, low: Int, high: Int) -> ir.Value:

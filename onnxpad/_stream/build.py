@@ -16,7 +16,7 @@ from onnxpad._flow.axes import Reading, by_name, read
 from onnxpad._flow.extent import Obstacle
 from onnxpad._flow.layout import FollowedAxis
 from onnxpad._flow.lengths import Lengths
-from onnxpad._flow.walk import Flow, follow
+from onnxpad._flow.walk import Flow
 from onnxpad._forms.graph_copy import GraphCopy, declaration, real_inputs, unused_name
 from onnxpad._forms.small_graph import Int
 from onnxpad._passes.moved_border import CannotRewrite, dtype_of
@@ -34,6 +34,7 @@ class Timeline:
     """A model read along the axis that streams. Its other dynamic axes are `pinned`."""
 
     source: Source
+    reading: Reading
     flow: Flow
     lengths: Lengths
     pinned: Mapping[str, int]
@@ -69,8 +70,9 @@ def timeline(source: Source, index: int | None, given: Mapping[str, int]) -> Tim
     if pinned := by_name({a: given.get(a.name, 1) for a in others}):
         reading, place = read(source, pinned), (axis.first.value.name, axis.first.position)
         axis = next(a for a in reading.axes if (a.first.value.name, a.first.position) == place)
-    flow = follow(reading.survey, [axis := replace(axis, is_batch=False)])
-    return Timeline(source, flow, Lengths(flow, axis), pinned)
+    axis = replace(axis, is_batch=False) if axis.is_batch else axis
+    flow = reading.along(axis)
+    return Timeline(source, reading, flow, Lengths(flow, axis), pinned)
 
 
 def _chosen(reading: Reading, index: int | None, given: Mapping[str, int]) -> FollowedAxis:

@@ -56,13 +56,14 @@ class Player:
         state = {name: blank[name] for name in p.states}
         rest = self._checked(feeds or {}, blank.keys() - {*p.inputs, *state, p.length})
         for given, length in self._calls(chunks):
-            told = {p.length: np.full_like(blank[p.length], length)}
-            got = dict(zip(self._names, self._run(rest | given | state | told), strict=True))
+            known = rest | given | state | {p.length: np.full_like(blank[p.length], length)}
+            ordered = {name: known[name] for name in blank if name in known}  # tract goes by order
+            got = dict(zip(self._names, self._run(ordered), strict=True))
             state = {
                 name: np.asarray(got[after], blank[name].dtype) for name, after in p.states.items()
             }
             for name, y in p.outputs.items():
-                got[name] = got[name].take(range(*map(int, got[y.keep])), y.axis)
+                got[name] = got[name][(*[slice(None)] * y.axis, slice(*map(int, got[y.keep])))]
             if any(got[name].size for name in p.outputs):
                 yield [y for name, y in got.items() if name not in own]
             if got[p.done].all():

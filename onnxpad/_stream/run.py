@@ -102,7 +102,7 @@ def where_a_tail_begins(cuts: Cuts) -> str:
 def _whole_model(source: Source, axis: int | None, given: Mapping[str, int]) -> Timeline:
     line = timeline(source, axis, given)
     if line.obstacles:
-        cuts = Cuts(source, given, line.flow.facts)
+        cuts = Cuts(source, given, line.reading)
         raise OnnxPadError(f"The model cannot stream: {_told(line)}. {where_a_tail_begins(cuts)}")
     return line
 

@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from onnxpad._analysis.values import Facts
 from onnxpad._files.load import Source
-from onnxpad._flow.axes import by_name, read
+from onnxpad._flow.axes import Reading, by_name, read
+from onnxpad._flow.edges import Position, Statistic
 from onnxpad._flow.rules import RANDOM
 from onnxpad._forms.graph_copy import GraphCopy, declaration, real_inputs
 from onnxpad._report import OnnxPadError, printable
@@ -41,20 +42,21 @@ class Cuts:
     """The ways to cut one model. A batch is 1, and other lengths may be `given` by their names."""
 
     def __init__(
-        self, source: Source, given: Mapping[str, int], facts: Facts | None = None
+        self, source: Source, given: Mapping[str, int], reading: Reading | None = None
     ) -> None:
-        if facts is None:
+        if reading is None:
             reading = read(source)
-            batches = {a: given.get(a.name, 1) for a in reading.axes if a.is_batch}
-            facts = (read(source, by_name(batches)) if batches else reading).survey.facts
+            if batches := {a: given.get(a.name, 1) for a in reading.axes if a.is_batch}:
+                reading = read(source, by_name(batches))
+        self._flow, facts = reading.flow, reading.survey.facts
         self._source, self._facts, self._g = source, facts, GraphCopy(facts)
-        graph = facts.model.graph
+        graph, self._reads = facts.model.graph, functools.cache(self._g.reads)
         self._nodes = self._g.needed(graph.inputs, graph.outputs)[0]
         order = {node: i for i, node in enumerate(graph)}
         self._nodes.sort(key=order.__getitem__)
         self._computed = set(real_inputs(facts.model).values())  # all that is no constant
         for node in self._nodes:
-            if node.op_type in RANDOM or not self._computed.isdisjoint(self._g.reads(node)):
+            if node.op_type in RANDOM or not self._computed.isdisjoint(self._reads(node)):
                 self._computed.update(y for y in node.outputs if facts[y].constant is None)
         self.tail = functools.cache(self._tail)
 
@@ -80,8 +82,19 @@ class Cuts:
 
     def longest(self) -> ir.Value | None:
         """The first cut whose tail can stream. A later one has only fewer obstacles."""
-        index = bisect.bisect_left(self._candidates, True, key=self._streams)
-        return self._candidates[index] if index < len(self._candidates) else None
+        needs_all = {
+            step.outputs[0]
+            for step, edge in self._flow.edges
+            if not edge.axis.fixed and (isinstance(edge, Position | Statistic) or step.op in RANDOM)
+        }
+
+        def is_past_those(cut: ir.Value) -> bool:
+            return needs_all.isdisjoint(self._after(cut)[0] - {cut})
+
+        cuts = self._candidates[bisect.bisect_left(self._candidates, True, key=is_past_those) :]
+        if cuts and not self._streams(cuts[0]):  # mostly it does, and each try takes a while
+            cuts = cuts[bisect.bisect_left(cuts, True, 1, key=self._streams) :]
+        return cuts[0] if cuts else None
 
     def options(self, chunk: int) -> list[Option]:
         """The tails that can stream in such chunks, with the one that gives sound soonest first."""
@@ -113,10 +126,7 @@ class Cuts:
         """The tensors that alone carry the signal on, but for a mask, before the last layer."""
         facts, graph = self._facts, self._facts.model.graph
         last = {
-            x: i
-            for i, n in enumerate(self._nodes)
-            if n.op_type != "Shape"
-            for x in self._g.reads(n)
+            x: i for i, n in enumerate(self._nodes) if n.op_type != "Shape" for x in self._reads(n)
         }
         layers = [i for i, node in enumerate(self._nodes) if node.op_type in _HEAVY]
 
@@ -146,7 +156,7 @@ class Cuts:
         """The values that hang on the cut, and those that they need of the rest."""
         inside, needed = {cut}, {cut: None}
         for node in self._nodes:
-            reads = self._g.reads(node)
+            reads = self._reads(node)
             if not inside.isdisjoint(reads) and not self._computed.isdisjoint(node.outputs):
                 needed.update((x, None) for x in reads if x in self._computed and x not in inside)
                 inside.update(y for y in node.outputs if y in self._computed)
@@ -157,7 +167,7 @@ class Cuts:
         for node in self._nodes:
             if not inside.isdisjoint(node.outputs) and cut not in node.outputs:
                 g.keep(node)
-            elif not self._computed.isdisjoint(g.reads(node)):  # such as the number of channels
+            elif not self._computed.isdisjoint(self._reads(node)):  # such as the number of channels
                 known = ((y, facts[y].constant) for y in node.outputs)
                 g.copies.update((y, g.value(array)) for y, array in known if array is not None)
             elif any(x in g.copies for x in node.inputs):

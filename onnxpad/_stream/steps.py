@@ -115,7 +115,7 @@ class Streamer:
             do("Sub", n, start) for n in (h.positions(first, count), h.end(timing))
         )
         indices = index_read(do, positions, length, edge.border.mode, is_short=False)
-        indices = do.clip(do("Add", indices, do("Sub", start, low)), 0, arrived - 1)
+        indices = do.index(do("Add", indices, do("Sub", start, low)), arrived)
         zero = np.zeros((), dtype_of(self.facts, x))
         return self.g.op("Gather", self.fetch(x, low, arrived, zero), indices, axis=edge.position)
 

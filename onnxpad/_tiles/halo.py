@@ -17,7 +17,6 @@ from onnxpad._flow.edges import Opaque
 from onnxpad._flow.extent import Extent, Obstacle, extent, obstacles
 from onnxpad._flow.layout import FollowedAxis, alone
 from onnxpad._flow.lengths import Lengths
-from onnxpad._flow.walk import follow
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._tiles.tiling import AxisScale, Tiling
 
@@ -102,7 +101,7 @@ class TiledAxis:
 
     def __init__(self, reading: Reading, axis: FollowedAxis) -> None:
         self.reading, self.axis, self.position = reading, axis, axis.first.position
-        self.flow = follow(reading.survey, [axis])
+        self.flow = reading.along(axis)
         self.lengths = Lengths(self.flow, axis)
         self.stride, self.remainder = self.lengths.stride, self.lengths.remainder
         self.fixed, self.graph = axis.fixed, self.flow.facts.model.graph
@@ -127,11 +126,25 @@ class TiledAxis:
     @functools.cached_property
     def halo(self) -> Halo:
         if found := self.obstacles(self.remainder):
-            reason, kinds = f"It {found[0].edge.why}.", _by_kind(found)
+            reason, kinds = f"It {found[0].edge.why}.", _by_kind(self._causes(found))
             return Halo(None, None, None, self.stride, found[0].step.label, reason, kinds)
         own = self.extent(self.remainder)
         size = max(own.before, own.after)
         return Halo(own.before, own.after, size + -size % self.stride, self.stride)
+
+    def _causes(self, found: Sequence[Obstacle]) -> list[Obstacle]:
+        """Leave out the steps that are not followed only because an earlier one lost the axis."""
+
+        def is_lost(x: ir.Value | None) -> bool:
+            sizes = (parts[0].size for parts in self.flow.layout(x) if not parts[0].axis)
+            return self.axis in self.flow.axes_behind(*sizes)
+
+        return [
+            each
+            for each in found
+            if each is found[0]
+            or not (isinstance(each.edge, Opaque) and any(map(is_lost, each.step.inputs)))
+        ]
 
     def tiling(
         self, remainder: int, given: int | None = None, seen: Mapping[str, AxisScale] | None = None

@@ -45,13 +45,16 @@ def test_the_python_api():
         "blocked=False, strict=False, thaw=True, tolerance=None, **torch_options)",
         "session(model, *, target='ort-cpu', options=None, provider_options=None)",
         "mask(model, output=None, *, axes=None, bucket=None, target=None, opset='auto', **options)",
+        "stream(model, output=None, *, chunk, axis=None, split=None, target=None, opset='auto', "
+        "**options)",
+        "player(model, *, target='ort-cpu', runner=None)",
         "library_path()",
         "halo(model)",
         "tiled(model, *, tile=None, halo=None, target='ort-cpu', runner=None)",
-        *("Finding", "Halo", "OnnxPadError", "Report", "Result", "Tiled"),
+        *("Finding", "Halo", "OnnxPadError", "Player", "Report", "Result", "Tiled"),
     }
     result = onnxpad.fix(parse(WRAP), verify=False)
-    assert {name for name in dir(result) if name[0] != "_"} == {"model", "report"}
+    assert {name for name in dir(result) if name[0] != "_"} == {"model", "report", "head"}
     assert {name for name in dir(result.report) if name[0] != "_"} == {
         *(field.name for field in dataclasses.fields(onnxpad.Report)),
         *("ok", "to_json"),
@@ -77,6 +80,7 @@ def test_the_commands_and_targets():
         "fix": of_fix,
         "edit": f"--mode --axes --multiple {of_fix}",
         "mask": f"--axes --bucket {of_fix}",
+        "stream": f"--chunk --axis --split {of_fix}",
         "check": "model -t --target --json --dim --runner -v --verbose --no-verify --input --shape "
         "--strict --tolerance",
         "run": "model -t --target --input --shape -o --output --profile --tile --halo --json",
@@ -108,7 +112,7 @@ def test_the_finding_codes():
         name-a-target needs-multiple not-seen dilation opset-lowered slow-pad
         runs-in-float saturates
 
-        extreme-fill not-verified masked padding-leaks"""
+        extreme-fill not-verified masked padding-leaks streamed"""
     assert sorted(documented) == sorted(released.split())
 
 
@@ -147,7 +151,7 @@ REPORT = (
         (
             "halo conv.onnx",
             "format ok axes[axis before after size stride unbounded_by reason obstacles fixed "
-            "shortest inputs[name axis scale] outputs[name axis scale]]",
+            "shortest inputs[name axis scale] outputs[name axis scale]] streams_from",
         ),
         (
             "run conv.onnx --tile 32 --halo 2",
