@@ -22,7 +22,7 @@ from onnxpad._forms.small_graph import Int
 from onnxpad._passes.moved_border import CannotRewrite, dtype_of
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._stream.delays import Delays, stream_obstacles
-from onnxpad._stream.history import History
+from onnxpad._stream.history import States
 from onnxpad._stream.protocol import Protocol, StreamedOutput
 from onnxpad._stream.steps import Streamer
 
@@ -99,7 +99,7 @@ def streamed(delays: Delays) -> tuple[onnx.ModelProto, Protocol]:
 def _draft(delays: Delays, earliest: dict[ir.Value, int]) -> tuple[onnx.ModelProto, Protocol]:
     facts = delays.flow.facts
     g, graph = GraphCopy(facts, "streamed"), facts.model.graph
-    streamer = Streamer(h := History(g, delays, earliest))
+    streamer = Streamer(h := States(g, delays, earliest))
     inputs, outputs = real_inputs(facts.model), dict[str, ir.Value]()
     declared, taken = dict[str, ir.Value](), [*inputs, *(y.name for y in graph.outputs)]
     described, to_come, label = dict[str, StreamedOutput](), list[Int](), ""

@@ -53,7 +53,7 @@ class Timing:
     waits_for: int | None = None
 
 
-class Excerpt(NamedTuple):
+class OperandRange(NamedTuple):
     """The operand's elements first:stop. On those alone, the step gives its own from `gives` on."""
 
     first: int
@@ -139,19 +139,19 @@ class Delays:
         data = step.inputs[:1] if step.op == "CastLike" else step.inputs
         return [x for x in data if x in self.timings]
 
-    def excerpt(self, step: Step | None, first: int, count: int) -> Excerpt:
+    def excerpt(self, step: Step | None, first: int, count: int) -> OperandRange:
         """What the step reads of its operands, to give these outputs."""
         if step is None or (edge := local_edge(step)) is None:
-            return Excerpt(first, first + count, first)
+            return OperandRange(first, first + count, first)
         shift, rate = self.shift(edge), edge.rate
         start = floor_of(rate, edge.first, first) - shift
         stop = floor_of(rate, edge.last, first + count - 1) - shift + 1
         if is_transposed(step):
             begin = int(edge.last / rate)
             start = min(start, (first + begin) // rate.denominator)
-            return Excerpt(start, stop, start * rate.denominator - begin)
+            return OperandRange(start, stop, start * rate.denominator - begin)
         if step.window or step.op in ("STFT", "Slice", "Pad"):
-            return Excerpt(start, stop, first)
+            return OperandRange(start, stop, first)
         # It makes only the outputs that lie over the excerpt, and some read beside their own place.
         start, stop = (
             min(start, math.floor(first * rate)),
@@ -160,7 +160,7 @@ class Delays:
         start, stop = start - start % rate.numerator, stop + -stop % rate.numerator
         if stop - start == rate and step.op == "Resize":  # one output may be placed otherwise
             start -= rate.numerator
-        return Excerpt(start, stop, int(start / rate))
+        return OperandRange(start, stop, int(start / rate))
 
     def _postpone(self) -> None:
         """Make a tensor no sooner than it is read.

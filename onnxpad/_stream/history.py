@@ -21,7 +21,7 @@ from onnxpad._passes.moved_border import CannotRewrite, Fill, dtype_of, is_zero,
 from onnxpad._stream.delays import Delays, Timing
 
 
-class History:
+class States:
     """`length` is the input that says how much of the chunk is real.
 
     Attributes:

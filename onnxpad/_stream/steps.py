@@ -28,14 +28,14 @@ from onnxpad._passes.moved_border import (
     stays_finite,
     taps_within,
 )
-from onnxpad._stream.delays import Excerpt, is_transposed, local_edge
-from onnxpad._stream.history import History
+from onnxpad._stream.delays import OperandRange, is_transposed, local_edge
+from onnxpad._stream.history import States
 
 _FIRST_STATE = 5  # the index of a recurrent layer's initial_h
 
 
 class Streamer:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: States) -> None:
         self.h, self.g, self.delays = history, history.g, history.delays
         self.flow, self.facts, self._live = history.flow, history.flow.facts, {*history.flow.steps}
         self._lost: set[ir.Value] = set()  # they hang on the whole length, and must not be read
@@ -99,7 +99,7 @@ class Streamer:
         x = self.h.folded(outputs[0], y, made, unfold=True)
         return [self.h.folded(g.slice(x, [(self.h.axis(y), start, start + count)]), y, count)]
 
-    def _read(self, step: Step, x: ir.Value, edge: Local | None, excerpt: Excerpt) -> ir.Value:
+    def _read(self, step: Step, x: ir.Value, edge: Local | None, excerpt: OperandRange) -> ir.Value:
         first, count = excerpt.first, excerpt.stop - excerpt.first
         if not (edge and edge.border and any(beyond := self.delays.overreach(step, edge))):
             return self.fetch(x, first, count)
@@ -194,7 +194,7 @@ class Streamer:
         step: Step,
         edge: Local,
         operands: Mapping[ir.Value, ir.Value],
-        excerpt: Excerpt,
+        excerpt: OperandRange,
         first: int,
         count: int,
     ) -> ir.Value:

@@ -174,7 +174,7 @@ def test_what_cannot_stream_is_refused_and_nothing_is_written(model, options, wo
 
 
 def test_a_stream_that_is_wrong_is_not_written(monkeypatch):
-    monkeypatch.setattr(history.History, "filled", lambda self, x, *_: x)
+    monkeypatch.setattr(history.States, "filled", lambda self, x, *_: x)
     with pytest.raises(onnxpad.OnnxPadError, match="differs"):
         onnxpad.stream(VOICE, "s.onnx", chunk=4)
     assert not list(Path().iterdir())
