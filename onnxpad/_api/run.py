@@ -7,7 +7,7 @@ import json
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,8 @@ from onnxpad._runtime.profile import ProfiledNode
 from onnxpad._runtime.providers import onnxruntime
 from onnxpad._runtime.sessions import one_target
 from onnxpad._targets import DEFAULT
-from onnxpad._tiles.seams import Seam, feeds_for, seams
+from onnxpad._tiles.roles import WholePart
+from onnxpad._tiles.seams import Seam, feeds_for, whole_run
 from onnxpad._tiles.tiled import Tiled
 
 _TIMED_RUNS = 5
@@ -137,6 +138,8 @@ class TiledReport:
     seams: tuple[Seam, ...] | None
     not_compared: str | None
     output: str | None
+    stages: int
+    whole: WholePart | None
 
 
 def run_tiles(
@@ -148,21 +151,28 @@ def run_tiles(
     tile: int | None,
     halo: int | None,
     progress: Progress,
+    announce: Callable[[WholePart], None],
 ) -> TiledReport:
+    """If a part of the model is to run whole, that is first given to `announce`."""
     source = load(model)
     check_output(output, model, source)
     tiled = Tiled(source, tile, halo, target, None, progress)
-    outputs = tiled.run(feeds := feeds_for(tiled, given))
+    staged = tiled.staged(feeds := feeds_for(tiled, given))
+    if whole := staged and staged.whole_part(tiled.reading.lengths_of(feeds)):
+        announce(whole)
+    outputs = tiled.run(feeds)
     arrays = named_arrays(source, outputs)
     if output is not None:
         write_atomically(Path(output), npz.encode(arrays))
     found: tuple[Seam, ...] | NotRun = NotRun("the halo is the exact one")
     if halo is not None:
         progress("Running the whole input, to compare")
-        found = seams(tiled, source, target, feeds, outputs)
+        compare = whole_run(tiled, source, target, feeds)
+        found = compare if isinstance(compare, NotRun) else compare(outputs)
     exact = {position: axis.halo.size for position, axis in tiled.axes.items()}
     errors, why = (None, found.reason) if isinstance(found, NotRun) else (found, None)
-    return TiledReport(target, describe(feeds), describe(arrays), exact, halo, errors, why, output)
+    tensors, stages = (describe(feeds), describe(arrays)), len(staged.stages) if staged else 1
+    return TiledReport(target, *tensors, exact, halo, errors, why, output, stages, whole or None)
 
 
 def check_output(output: str | None, model: Path, source: Source) -> None:

@@ -274,7 +274,7 @@ def check(*, model: Path, as_json: bool, verbose: bool, **options: Any) -> bool:
     "targets",
     multiple=True,
     metavar="TARGET",
-    help="ort-cpu (the default), ort-cuda or ort-webgpu.",
+    help="ort-cpu (the default), ort-cuda or ort-webgpu. Tiles run on any that is installed.",
 )
 @_input
 @_shape
@@ -319,7 +319,7 @@ def run(
 
         job = model, ",".join(targets) or DEFAULT, read_inputs(arrays, shapes), output
         report = (
-            run_tiles(*job, tile=tile, halo=halo, progress=progress)
+            run_tiles(*job, tile=tile, halo=halo, progress=progress, announce=tiles.announce)
             if is_tiled
             else run_model(*job, timed=profile)
         )
@@ -336,18 +336,37 @@ def run(
 @main.command("halo")
 @_model
 @_json
+@click.option("--measure", is_flag=True, help="Run one input whole and cut, at several halos.")
+@_input
+@_shape
+@click.option(
+    "--tolerance", type=float, metavar="T", help="The absolute error that --measure accepts."
+)
 @exits
-def show_halo(*, model: Path, as_json: bool) -> bool:
+def show_halo(
+    *,
+    model: Path,
+    as_json: bool,
+    measure: bool,
+    arrays: tuple[str, ...],
+    shapes: tuple[str, ...],
+    tolerance: float | None,
+) -> bool:
     """Show how far each output reads, and so how to cut the input with no seam.
 
     \b
-    Example:
+    Examples:
       onnxpad halo upscaler.onnx
+      onnxpad halo upscaler.onnx --measure --input x=photo.npy --tolerance 0.001
     """
-    with shown("Reading the model", after=0):
+    if tolerance is not None and not measure:
+        raise OnnxPadError("--tolerance is for --measure.")
+    with shown("Reading the model", after=0) as progress:
         from onnxpad._api.halo import halo_report
+        from onnxpad._cli.arguments import read_inputs
 
-        report = halo_report(model)
+        given = read_inputs(arrays, shapes)
+        report = halo_report(model, given, tolerance, progress, measures=measure)
     if as_json:
         print_json(ok=True, **dataclasses.asdict(report))
     else:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from onnxpad._cli.runs import tensors
-from onnxpad._cli.text import say
+from onnxpad._cli.text import count, grid, say
+from onnxpad._report import printable
 
 if TYPE_CHECKING:
     from onnxpad._api.halo import HaloReport
     from onnxpad._api.run import TiledReport
+    from onnxpad._tiles.measure import Measurement
+    from onnxpad._tiles.roles import WholePart
 
 
 def halos(report: HaloReport) -> None:
@@ -29,14 +35,45 @@ def halos(report: HaloReport) -> None:
                 kind = each["kind"][:1].upper() + each["kind"][1:]
                 kind += ", which is not followed" * (not each["is_followed"])
                 say(f"  {kind}: {first}", f" and {len(more)} more" * bool(more))
-            say("  To see how near an overlap comes, use `onnxpad run --tile N --halo N`.")
             continue
         figures = "halo {size} (reads {before} back and {after} ahead), stride {stride}."
         say((heading, "bold"), figures.format_map(axis))
         for line in _recipe(axis):
             say(f"  {line}")
+    if stages := report.stages:
+        say("`onnxpad run --tile N` and `onnxpad.tiled` give exact tiles all the same, in stages.")
+        if stages.whole:
+            lengths = " by ".join(map(str, stages.lengths.values()))
+            say(f"  {_whole_part(stages.whole)} for an input of {lengths}.")
     if report.streams_from is not None:
         say(f"It can stream from the tensor {report.streams_from} on: see `onnxpad stream --help`.")
+    if report.measured:
+        _measurement(report.measured)
+    elif any(axis["size"] is None and not axis["fixed"] for axis in report.axes):
+        say("To see how near a plain overlap comes, add --measure.")
+
+
+def _measurement(measured: Measurement) -> None:
+    grid(("Halo", "Largest error"), ((t.halo, f"{t.largest_error:.2g}") for t in measured.tried))
+    within = "rounding" if measured.tolerance is None else f"{measured.tolerance:g}"
+    if measured.least is None:
+        say((f"No halo that this input has room for is within {within}.", "bold yellow"))
+    else:
+        say((f"The least halo within {within} is {measured.least}.", "bold"))
+    shapes = ", ".join(f"{name} {shape}" for name, shape in measured.shapes.items())
+    say(f"This was measured on one input, {shapes}, and is no proof.")
+
+
+def announce(whole: WholePart) -> None:
+    """It is written over the line of progress, which is shorter."""
+    click.echo("\r" * sys.stderr.isatty() + f"{printable(_whole_part(whole))}.", err=True)
+
+
+def _whole_part(whole: WholePart) -> str:
+    return (
+        f"Because of {whole.kind}, {count(whole.nodes, 'node')} must run whole. The largest, "
+        f"{whole.node}, takes {whole.bytes / 1e6:,.1f} MB"
+    )
 
 
 def _recipe(axis: Mapping[str, Any]) -> Iterator[str]:
@@ -72,6 +109,8 @@ def run_report(report: TiledReport) -> None:
         for axis, size in report.halo.items()
     )
     halo = f"The halo is {exact}."
+    if report.stages > 1:
+        halo = f"It took {report.stages} stages, and is exact."
     if report.given_halo is not None:
         halo = f"The halo given is {report.given_halo}. The exact one is {exact}."
     say((f"Ran in tiles on {report.target}.", "bold green"), f" {halo}")

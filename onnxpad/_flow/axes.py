@@ -56,9 +56,12 @@ class Reading:
         """The axis along which the items lie, unless there is only ever one."""
         return next((axis for axis in self.axes if axis.is_batch), None)
 
-    def along(self, axis: FollowedAxis) -> Flow:
-        """The flow of this axis alone."""
-        return self.flow if self.flow.axes == [axis] else follow(self.survey, [axis])
+    def along(self, *axes: FollowedAxis) -> Flow:
+        """The flow of these axes alone."""
+        return self.flow if self.flow.axes == [*axes] else follow(self.survey, axes)
+
+    def lengths_of(self, feeds: Mapping[str, Any]) -> dict[symbols.Symbol, int]:
+        return {a.length: feeds[str(a.first.value.name)].shape[a.first.position] for a in self.axes}
 
     def named(self, indices: Sequence[int]) -> list[FollowedAxis]:
         """The axes with these indices in the first input that has a spatial one, or any."""

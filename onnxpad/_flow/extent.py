@@ -6,8 +6,9 @@ ends. Each step maps that range by its edges, and branches join by intersection.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -73,55 +74,64 @@ def obstacles(flow: Flow, lengths: Lengths, remainder: int) -> list[Obstacle]:
     return found
 
 
-def extent(
-    flow: Flow, lengths: Lengths, remainder: int, steps: Sequence[Step], outputs: Iterable[ir.Value]
-) -> Extent:
-    """Fold the reach of steps that hold no obstacle. Whatever they do not make is cut."""
-    axis, length, inset = lengths.axis, lengths.long(remainder), np.arange(lengths.stride)
-    valid: dict[ir.Value, _ValidRange] = {}
-    least, shifts = max(lengths.least, lengths.settled), []
+class Reach:
+    """Folds the reach of steps that hold no obstacle. Whatever they do not make is cut."""
 
-    def size_of(part: Part) -> int:
-        return int(lengths.at(part.size, length))
+    def __init__(self, flow: Flow, lengths: Lengths, remainder: int) -> None:
+        self._flow, self._lengths, self._axis = flow, lengths, lengths.axis
+        self._length, self._inset = lengths.long(remainder), np.arange(lengths.stride)
+        self._valid: dict[ir.Value, _ValidRange] = {}
+        self._least, self._shifts = max(lengths.least, lengths.settled), list[int]()
+        self._at = functools.cache(lambda number: int(lengths.at(number, self._length)))
+        self._felt = functools.cache(self._how_far_it_is_felt)
 
-    def whole(part: Part) -> _ValidRange:
-        lost = -(-inset * part.step.denominator // part.step.numerator)
-        return _ValidRange(lost, size_of(part) - lost)
+    def add(self, *steps: Step) -> Reach:
+        for step in steps:
+            ranges = [own for i in range(len(step.inputs)) if (own := self._through(step, i))]
+            for y in step.outputs:
+                if place := self._flow.part(y, self._axis):
+                    starts, stops = zip(*(ranges or [self._whole(place[1])]), strict=True)
+                    start, stop = np.max(starts, 0).clip(0), np.min(stops, 0)
+                    self._valid[y] = _ValidRange(start, stop.clip(max=self._at(place[1].size)))
+        return self
 
-    for step in steps:
-        ranges, edges = [], {e.operand: e for e in step.along(axis) if isinstance(e, Local)}
-        for index, x in enumerate(step.inputs):
-            if x is None or (place := flow.part(x, axis)) is None:
-                continue
-            own = valid.get(x) or whole(place[1])
-            if edge := edges.get(index):
-                shifts.append(shift := int(lengths.at(edge.shift, length)))
-                if step.pad and edge.border and edge.border.mode is not Mode.CONSTANT:
-                    # What is copied at a true edge must be valid, though the other end is cut.
-                    grown = (flow.part(step.outputs[0], axis) or place)[1]
-                    widest = max(shift, size_of(grown) - size_of(place[1]) - shift)
-                    copied = 1 if edge.border.mode is Mode.EDGE else widest + 1
-                    spare = min(own.stop[0], size_of(place[1]) - own.start[0]) - copied
-                    strides = math.floor(int(spare) * place[1].step / lengths.stride)
-                    least = max(least, length - strides * lengths.stride)
-                own = _read_by(edge, shift, own)
-            ranges.append(own)
-        for y in step.outputs:
-            if place := flow.part(y, axis):
-                starts, stops = zip(*(ranges or [whole(place[1])]), strict=True)
-                start, stop = np.max(starts, 0).clip(0), np.min(stops, 0)
-                valid[y] = _ValidRange(start, stop.clip(max=size_of(place[1])))
-    before = after = 0
-    for y in outputs:
-        if place := flow.part(y, axis):
-            (start, stop), (top, bottom) = (
-                valid.get(y) or whole(place[1]),
-                place[1].step.as_integer_ratio(),
-            )
-            # The last output that is not valid at the start, and the first at the end, read a cut.
-            before = max(before, int(((start - 1) * top // bottom - inset).max()) + 1)
-            after = max(after, int((length - inset + (-(stop + 1) * top // bottom)).max()) + 1)
-    return Extent(before, after, least, tuple(shifts))
+    def extent(self, outputs: Iterable[ir.Value]) -> Extent:
+        before, after = map(max, zip((0, 0), (0, 0), *map(self._felt, outputs), strict=True))
+        return Extent(before, after, self._least, tuple(self._shifts))
+
+    def _whole(self, part: Part) -> _ValidRange:
+        lost = -(-self._inset * part.step.denominator // part.step.numerator)
+        return _ValidRange(lost, self._at(part.size) - lost)
+
+    def _through(self, step: Step, index: int) -> _ValidRange | None:
+        """The outputs that read only what is valid of this operand."""
+        x, stride = step.inputs[index], self._lengths.stride
+        if x is None or (place := self._flow.part(x, self._axis)) is None:
+            return None
+        own, size = self._valid.get(x) or self._whole(place[1]), self._at(place[1].size)
+        edges = (e for e in step.along(self._axis) if isinstance(e, Local) and e.operand == index)
+        if (edge := next(edges, None)) is None:
+            return own
+        self._shifts.append(shift := self._at(edge.shift))
+        if step.pad and edge.border and edge.border.mode is not Mode.CONSTANT:
+            # What is copied at a true edge must be valid, though the other end is cut.
+            grown = (self._flow.part(step.outputs[0], self._axis) or place)[1]
+            widest = max(shift, self._at(grown.size) - size - shift)
+            copied = 1 if edge.border.mode is Mode.EDGE else widest + 1
+            spare = min(own.stop[0], size - own.start[0]) - copied
+            strides = math.floor(int(spare) * place[1].step / stride)
+            self._least = max(self._least, self._length - strides * stride)
+        return _read_by(edge, shift, own)
+
+    def _how_far_it_is_felt(self, y: ir.Value) -> tuple[int, int]:
+        if (place := self._flow.part(y, self._axis)) is None:
+            return 0, 0
+        start, stop = self._valid.get(y) or self._whole(place[1])
+        top, bottom = place[1].step.as_integer_ratio()
+        # The last output that is not valid at the start, and the first at the end, read a cut.
+        before = (start - 1) * top // bottom - self._inset
+        after = self._length - self._inset + (-(stop + 1) * top // bottom)
+        return int(before.max()) + 1, int(after.max()) + 1
 
 
 def _read_by(edge: Local, shift: int, valid: _ValidRange) -> _ValidRange:

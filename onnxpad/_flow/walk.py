@@ -214,7 +214,7 @@ class Flow:
         for position, part in followed(layout):
             assert part.axis
             is_placed = any(type(edge) is Position for edge in step.along(part.axis))
-            if not (part.size in kept or is_placed or self._grows_in_step(part)):
+            if not (part.size in kept or is_placed or self.grows_in_step(part)):
                 lose(part.axis, "has an output that does not grow in step with the input")
                 if isinstance(dims[position], int):
                     result[position] = (Part(dims[position]),)
@@ -227,7 +227,7 @@ class Flow:
                 step.edges.append(kind(axis=axis, what="attention", why=why))
         return tuple(result)
 
-    def _grows_in_step(self, part: Part) -> bool:
+    def grows_in_step(self, part: Part) -> bool:
         if part.axis and part.axis.fixed:
             return isinstance(part.size, int) and part.size > 1
         return self.axis_of(part.size) is part.axis and symbols.slope(part.size) * part.step == 1

@@ -33,6 +33,7 @@ class Job:
         may_saturate: If False, onnxruntime's integer sums do not saturate on x86 without VNNI.
         repeats: How many times to run. Each run is profiled if `placement` is set.
         as_session: Open the model as `onnxpad.session` does.
+        all_threads: The run is for its result, and is no trial.
         save_graph: Where onnxruntime is to save the graph that it really runs.
     """
 
@@ -48,6 +49,7 @@ class Job:
     library: str | None = None
     repeats: int = 1
     as_session: bool = False
+    all_threads: bool = False
     save_graph: str | None = None
 
     @classmethod

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxpad import _targets
 from onnxpad._files.load import Source
 from onnxpad._files.weights import PROTOBUF_BYTES
 from onnxpad._report import OnnxPadError, brief
@@ -31,11 +30,13 @@ class Opener:
 
     def __init__(self, target: str, runner: RunnerLike | None) -> None:
         self._machine: Machine | None = None
-        if runner is None:
-            self._name = sessions.one_target(target).name
+        self._name = sessions.only_target(target).name
+        if runner is not None and not (python := interpreter(runner)):
+            self._machine = Runner(self._name, runner)
+        elif runner is None and self._name in providers.IN_THIS_PROCESS:
             return
-        self._name, python = _targets.parse(target)[0].name, interpreter(runner)
-        self._machine = Worker(self._name, python=python) if python else Runner(self._name, runner)
+        else:
+            self._machine = Worker(self._name, python=python if runner else None).started()
         self._folder = tempfile.TemporaryDirectory("", "onnxpad-", ignore_cleanup_errors=True)
         self._numbers = itertools.count()
         weakref.finalize(self, self._folder.cleanup)
@@ -53,14 +54,24 @@ class Opener:
             except OSError as error:
                 raise OnnxPadError(f"Cannot write a temporary copy: {error.strerror}.") from None
         job = Job.of(str(path), source.skeleton.graph, library=library_for(source.skeleton))
+        job = replace(job, all_threads=True)
+        names = [x.name for x in source.skeleton.graph.input]  # some runtimes go by their order
 
         def run(feeds: dict[str, Any]) -> list[Any]:
             assert self._machine
+            feeds = {name: feeds[name] for name in names if name in feeds}
             if (answer := self._machine.run(replace(job, feeds=feeds))).failure is not None:
                 raise _failure(feeds, answer.failure)
             return list(answer.outputs)
 
         return run
+
+    def on_demand(self, source: Source) -> Callable[[], Opened]:
+        """For one model of many. A session keeps its largest run's memory, so none is kept."""
+        if self._machine is None:
+            return lambda: self._in_this_process(source)
+        opened = self.open(source)
+        return lambda: opened
 
     def _in_this_process(self, source: Source) -> Opened:
         options = providers.onnxruntime(self._name).SessionOptions()
@@ -76,5 +87,5 @@ class Opener:
 
 
 def _failure(feeds: dict[str, Any], message: str) -> OnnxPadError:
-    shapes = ", ".join(str(list(x.shape)) for x in feeds.values())
+    shapes = ", ".join(str(list(x.shape)) for x in feeds.values() if hasattr(x, "shape"))
     return OnnxPadError(f"The model fails on a piece of shape {shapes}: {message.rstrip('.')}.")

@@ -30,6 +30,9 @@ _PACKAGES = {
 }
 
 
+IN_THIS_PROCESS = frozenset(_EXTRAS)
+
+
 def require_provider(target: str) -> None:
     if target not in _EXTRAS:
         raise OnnxPadError(f"onnxpad opens sessions on {', '.join(_EXTRAS)}, and not on {target}.")

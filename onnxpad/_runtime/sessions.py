@@ -57,9 +57,14 @@ def _register(library: str, options: Any) -> None:
         options.add_session_config_entry(_REGISTERED, library)
 
 
-def one_target(given: str) -> _targets.Target:
+def only_target(given: str) -> _targets.Target:
     first, *others = _targets.parse(given)
     if others:
         raise OnnxPadError("A session runs on one target. Name only one.")
-    providers.require_provider(first.name)
     return first
+
+
+def one_target(given: str) -> _targets.Target:
+    """A target on which onnxruntime opens sessions."""
+    providers.require_provider((target := only_target(given)).name)
+    return target

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxpad._files.load import ModelLike, Source, load
 from onnxpad._flow.axes import Reading, read
 from onnxpad._flow.edges import Opaque
-from onnxpad._flow.extent import Extent, Obstacle, extent, obstacles
+from onnxpad._flow.extent import Extent, Obstacle, Reach, obstacles
 from onnxpad._flow.layout import FollowedAxis, alone
 from onnxpad._flow.lengths import Lengths
 from onnxpad._report import OnnxPadError, printable
@@ -121,7 +121,8 @@ class TiledAxis:
         return found
 
     def _extent(self, remainder: int) -> Extent:
-        return extent(self.flow, self.lengths, remainder, self.flow.steps, self.graph.outputs)
+        reach = Reach(self.flow, self.lengths, remainder).add(*self.flow.steps)
+        return reach.extent(self.graph.outputs)
 
     @functools.cached_property
     def halo(self) -> Halo:

@@ -29,23 +29,29 @@ class Kept(NamedTuple):
 
 
 def kept_parts(
-    run: RunTile, feeds: Mapping[str, Array], grid: Grid, progress: Progress
+    run: RunTile, feeds: Mapping[str, Any], grid: Grid, progress: Progress
 ) -> Iterator[Kept]:
-    """Run each tile. An output that has none of the axes is that of the first."""
+    """Run each tile. Along an axis that an output lacks, it is that of the first piece."""
     tiles = list(itertools.product(*(pieces for _, pieces in grid)))
     for number, pieces in enumerate(tiles, 1):
         progress(f"tile {number} of {len(tiles)}")
-        given = dict(feeds)
-        for (tiling, _), piece in zip(grid, pieces, strict=True):
-            for name, scale in tiling.inputs.items():
-                start, size = scale.element(piece.start), scale.size(piece.stop - piece.start)
-                given[name] = _view(given[name], scale.axis, start, start + size)
-        given = {name: np.asarray(x, order="C") for name, x in given.items()}
+        own = list(zip(grid, pieces, strict=True))
+        given = {name: _piece_of(name, x, grid, pieces) for name, x in feeds.items()}
         for name, y in run(given, pieces).items():
-            if any(name in tiling.outputs for tiling, _ in grid):
-                yield _kept(name, y, grid, pieces)
-            elif number == 1:
-                yield Kept(name, (), (), y)
+            if all(name in tiling.outputs or piece is every[0] for (tiling, every), piece in own):
+                is_cut = any(name in tiling.outputs for tiling, _ in grid)
+                yield _kept(name, y, grid, pieces) if is_cut else Kept(name, (), (), y)
+
+
+def _piece_of(name: str, x: Any, grid: Grid, pieces: Sequence[Piece]) -> Any:
+    if not hasattr(x, "ndim"):  # a sequence
+        return x
+    index = [slice(None)] * x.ndim
+    for (tiling, _), piece in zip(grid, pieces, strict=True):
+        if scale := tiling.inputs.get(name):
+            start = scale.element(piece.start)
+            index[scale.axis] = slice(start, start + scale.size(piece.stop - piece.start))
+    return np.asarray(x[tuple(index)] if index else x, order="C")
 
 
 def _kept(name: str, y: Any, grid: Grid, pieces: Sequence[Piece]) -> Kept:
@@ -77,7 +83,7 @@ def _require_length(name: str, y: Array, scale: AxisScale, piece: Piece) -> None
         )
 
 
-def paste(kept: Kept, results: dict[str, Any], allocate: Callable[..., Array] = np.empty) -> None:
+def paste(kept: Kept, results: dict[str, Any], allocate: Callable[..., Any] = np.empty) -> None:
     if not kept.where:
         results[kept.name] = kept.part
         return

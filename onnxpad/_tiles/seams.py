@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,11 @@ from onnxpad._analysis.memory import largest_tensor
 from onnxpad._compare import tolerance
 from onnxpad._compare.compare import difference
 from onnxpad._compare.inputs import CannotGenerate, Feeds, Inputs, shapes_of
-from onnxpad._compare.machines import Machines
+from onnxpad._compare.machines import InstalledRuntime, Machines
 from onnxpad._compare.outcome import Mismatch, NotRun
 from onnxpad._files.load import Source
 from onnxpad._report import OnnxPadError
-from onnxpad._runtime.sessions import one_target
+from onnxpad._runtime.sessions import only_target
 from onnxpad._tiles.pieces import length_of
 from onnxpad._tiles.tiled import Tiled, open_name
 
@@ -50,23 +51,30 @@ def feeds_for(tiled: Tiled, given: Mapping[str, Any]) -> Feeds:
         raise OnnxPadError(f"Give inputs with --input or --shape: {reason}.") from None
 
 
-def seams(
-    tiled: Tiled, source: Source, target: str, feeds: Feeds, outputs: Sequence[Any]
-) -> tuple[Seam, ...] | NotRun:
+def whole_run(
+    tiled: Tiled, source: Source, target: str, feeds: Feeds
+) -> Callable[[Sequence[Any]], tuple[Seam, ...] | NotRun] | NotRun:
+    """Run the whole input, and return a function that holds the outputs of tiles against that."""
     if any(a.fixed not in (None, length_of(feeds, a.inputs)) for a in tiled.axes.values()):
         return NotRun("the model's size is fixed, so it does not take the whole input")
-    facts = next(iter(tiled.axes.values())).flow.facts
+    facts = tiled.reading.survey.facts
     if 4 * largest_tensor(facts, shapes_of(feeds)) > _LARGEST_TENSOR:
         return NotRun("one tensor of the whole run would take over 1 GB")
-    chosen = one_target(target)
+    chosen = only_target(target)
     with Machines([chosen]) as machines:  # in a child, which a lack of memory may end
         if isinstance(runtime := machines.of(chosen), NotRun):
             return runtime
         runnable = machines.open(source, runtime, as_session=True)
         if not isinstance(whole := runnable(feeds), Sequence):
             return NotRun(f"the whole run fails: {whole.message}")
+    return functools.partial(_seams, dict(zip(runnable.names, whole, strict=True)), runtime)
+
+
+def _seams(
+    whole: Mapping[str, Any], runtime: InstalledRuntime, outputs: Sequence[Any]
+) -> tuple[Seam, ...] | NotRun:
     found = []
-    for name, got, wanted in zip(runnable.names, outputs, whole, strict=True):
+    for (name, wanted), got in zip(whole.items(), outputs, strict=True):
         if not isinstance(wanted, np.ndarray) or wanted.dtype.kind in "OU" or not wanted.size:
             continue
         precision = max(runtime.usual_precision, tolerance.precision_of(wanted.dtype))

@@ -19,11 +19,15 @@ from onnxpad._report import OnnxPadError, printable
 from onnxpad._runtime.opened import Opened, Opener
 from onnxpad._tiles.halo import TiledAxis, axes_of, told
 from onnxpad._tiles.pieces import Grid, History, kept_parts, length_of, paste
+from onnxpad._tiles.roles import Roles
 from onnxpad._tiles.smaller import on_smaller_inputs
+from onnxpad._tiles.staged import Staged
+from onnxpad._tiles.stages import TileTooSmall
 from onnxpad._tiles.tiling import AxisScale, Piece, Tiling
 
 _USUAL_TILE = 512
 _TILES_PER_OVERLAP = 8
+_PLANS_KEPT = 8
 
 
 def tiled(
@@ -36,17 +40,19 @@ def tiled(
 ) -> Tiled:
     """Open a model to run it in tiles or as a stream, with no seam.
 
+    A model that has no halo, or one too large for the tile, runs in stages.
+
     Args:
         model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`.
         tile: The most that one run is given along an axis, halo included. A fixed-size model is
             its own tile.
         halo: The overlap on each side, in place of the exact one. If it is less than that, the
             result has seams.
-        target: ort-cpu, ort-cuda or ort-webgpu.
+        target: Any that is installed, such as ort-cuda or openvino.
         runner: Runs each tile instead, as for `fix`. It is given the same path every time.
 
     Raises:
-        OnnxPadError: No halo is known and none is given, or the tile cannot hold it.
+        OnnxPadError: The tile is too small, or the model's size is fixed and it has no halo.
     """
     return Tiled(load(model), tile, halo, target, runner)
 
@@ -63,13 +69,22 @@ class Tiled:
         runner: RunnerLike | None,
         progress: Progress = lambda _: None,
     ) -> None:
-        self._tile, self._halo = _count("tile", tile, 1), _count("halo", halo, 0)
-        self.tile = self._tile or _USUAL_TILE
-        self.axes, self._progress = axes_of(source), progress
+        self._source, self.axes, self._progress = source, axes_of(source), progress
+        self.reading = next(iter(self.axes.values())).reading
         self.signature = _with_open_axes(source.skeleton, self.axes.values())
         self._names = [value.name for value in source.skeleton.graph.output]
         self._seen: dict[TiledAxis, dict[str, AxisScale]] = {}
+        self._opener = Opener(target, runner)
+        self.cut_by(tile, halo)
+        self._opened: dict[tuple[TiledAxis, ...], Opened] = {}
+        if not self._needs_stages:
+            self._opened[()] = self._opener.open(source)
+
+    def cut_by(self, tile: int | None, halo: int | None) -> None:
+        self._tile, self._halo = _count("tile", tile, 1), _count("halo", halo, 0)
+        self.tile = self._tile or _USUAL_TILE
         self._refusals: dict[TiledAxis, OnnxPadError] = {}
+        self._plans: dict[object, Staged] = {}
         sizes = [axis.fixed or 0 for axis in self.axes.values()]
         if self._tile and all(sizes) and self._tile < max(sizes):
             raise OnnxPadError(f"The model's size is fixed, so its tile is {max(sizes)}.")
@@ -80,10 +95,17 @@ class Tiled:
                 self._refusals[axis] = refusal
         # Such an axis may stay whole, as a spectrogram's frequencies do.
         dynamic = [why for axis, why in self._refusals.items() if not axis.fixed]
-        if (self._tile and dynamic) or len(self._refusals) == len(self.axes):
+        self._needs_stages = bool(self._tile and dynamic) or len(self._refusals) == len(self.axes)
+        if self._needs_stages and (self._halo is not None or not dynamic):
             raise (dynamic or list(self._refusals.values()))[0]
-        self._source, self._opener = source, Opener(target, runner)
-        self._opened: dict[tuple[TiledAxis, ...], Opened] = {(): self._opener.open(source)}
+        # A tile that is too small is refused at once, or else a larger one is taken.
+        while self._needs_stages and not self._plans:
+            try:
+                self._staged({a: a.remainder for a in self.axes.values() if not a.fixed})
+            except TileTooSmall as refusal:
+                if self._tile:
+                    raise
+                self.tile = _TILES_PER_OVERLAP * refusal.least
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """The outputs that the whole input would give, in the model's order.
@@ -92,7 +114,33 @@ class Tiled:
             OnnxPadError: Tiles cannot be exact at this size, or the model fails on one.
         """
         arrays = self._checked(feeds)
+        if staged := self.staged(arrays):
+            lengths = self.reading.lengths_of(arrays)
+            return staged.run(arrays, lengths, lambda at: self._progress(f"Running {at}"))
         return self._in_tiles(arrays, [*self._grid(arrays, self.axes.values())])
+
+    def staged(self, feeds: Feeds) -> Staged | None:
+        """The stages, if these inputs need any."""
+        lengths = {axis: length_of(feeds, axis.inputs) for axis in self.axes.values()}
+        cut = {axis: n for axis, n in lengths.items() if not axis.fixed and n > self.tile}
+        if not self._needs_stages or cut.keys().isdisjoint(self._refusals):
+            return None
+        for axis, length in lengths.items():
+            if axis.fixed not in (None, length):
+                raise OnnxPadError(
+                    f"The model runs in stages, so axis {axis.position} must have its fixed size, "
+                    f"{axis.fixed}."
+                )
+            if not axis.fixed:
+                axis.require_length(length)
+        return self._staged({axis: length % axis.stride for axis, length in cut.items()})
+
+    def _staged(self, remainders: Mapping[TiledAxis, int]) -> Staged:
+        if (key := tuple(remainders.items())) not in self._plans:
+            roles = Roles(self.reading, {axis.axis: rest for axis, rest in remainders.items()})
+            self._plans = dict([*self._plans.items()][-_PLANS_KEPT:])
+            self._plans[key] = Staged(self._source, roles, self.tile, self._opener)
+        return self._plans[key]
 
     def stream(
         self, chunks: Iterable[Any], axis: int, feeds: Mapping[str, Any] | None = None
@@ -113,7 +161,9 @@ class Tiled:
         if position not in self.axes:
             known = " or ".join(map(str, self.axes))
             raise OnnxPadError(f"The stream's axis must be {known}, not {printable(axis)}.")
-        self._tiling(self.axes[position], self.axes[position].remainder)
+        for each in self.axes.values() if self._needs_stages else [self.axes[position]]:
+            if each in self._refusals and (each.position == position or not each.fixed):
+                raise self._refusals[each]
         return self._stream(chunks, self.axes[position], feeds or {})
 
     def _stream(
@@ -171,7 +221,7 @@ class Tiled:
                 f"{tiling.before} before and {tiling.after} after, and a stride of "
                 f"{tiling.stride}, it must be at least {smallest}."
             )
-        return tiling, most - (most - remainder) % tiling.stride
+        return tiling, tiling.full_tile(most, remainder)
 
     def _grid(
         self, feeds: Feeds, axes: Iterable[TiledAxis]
@@ -237,6 +287,8 @@ class Tiled:
 
     def _run(self, feeds: Feeds) -> list[Any]:
         short = tuple(a for a in self.axes.values() if length_of(feeds, a.inputs) < (a.fixed or 0))
+        if not short and short not in self._opened:
+            self._opened[short] = self._opener.open(self._source)
         if short not in self._opened:
             places = [(str(a.axis.first.value.name), a.position) for a in short]
             self._opened[short] = on_smaller_inputs(self._source, places, self._opener)

@@ -54,6 +54,7 @@ class Tiling:
         least: The shortest piece that is right, since reflection reads inwards from a true edge.
         fixed: The only length that the model takes, if it is not dynamic.
         inputs, outputs: Those that have the axis, by name.
+        grain: If it is given, any piece but the last may start on a multiple of this.
     """
 
     before: int
@@ -63,6 +64,7 @@ class Tiling:
     fixed: int | None
     inputs: Mapping[str, AxisScale]
     outputs: Mapping[str, AxisScale]
+    grain: int | None = None
 
     def in_strides(self, length: int) -> int:
         return length + -length % self.stride
@@ -71,6 +73,9 @@ class Tiling:
         length = self.in_strides(self.before) + self.in_strides(self.after) + self.stride
         length = max(length, self.least)
         return length + (remainder - length) % self.stride
+
+    def full_tile(self, most: int, remainder: int) -> int:
+        return most - (most - remainder) % self.stride
 
     def start_for(self, first: int, stop: int) -> int:
         """The latest start of a piece up to `stop` that keeps the outputs from `first` on."""
@@ -85,6 +90,8 @@ class Tiling:
     def pieces(self, length: int, tile: int) -> Iterator[Piece]:
         """`tile` has the remainder of `length`, and is no less than the smallest."""
         first = 0
-        while (stop := self.start_for(first, length) + tile) < length:
-            yield Piece(stop - tile, stop, first, first := self.last_for(stop))
+        while (start := self.start_for(first, length)) + tile < length:
+            spare = min(first - self.before, length - tile - 1) - start
+            start += max(spare - spare % self.grain, 0) if self.grain else 0
+            yield Piece(start, start + tile, first, first := self.last_for(start + tile))
         yield Piece(self.start_for(first, length), length, first, None)

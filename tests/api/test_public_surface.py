@@ -84,7 +84,7 @@ def test_the_commands_and_targets():
         "check": "model -t --target --json --dim --runner -v --verbose --no-verify --input --shape "
         "--strict --tolerance",
         "run": "model -t --target --input --shape -o --output --profile --tile --halo --json",
-        "halo": "model --json",
+        "halo": "model --json --measure --input --shape --tolerance",
         "targets": "--probe --json",
     }
     assert " ".join(RUNTIMES) == (
@@ -151,12 +151,13 @@ REPORT = (
         (
             "halo conv.onnx",
             "format ok axes[axis before after size stride unbounded_by reason obstacles fixed "
-            "shortest inputs[name axis scale] outputs[name axis scale]] streams_from",
+            "shortest inputs[name axis scale] outputs[name axis scale]] streams_from "
+            "stages measured",
         ),
         (
             "run conv.onnx --tile 32 --halo 2",
             "format ok target inputs[name dtype shape] outputs[name dtype shape] halo given_halo "
-            "seams[output largest_error largest_value share] not_compared output",
+            "seams[output largest_error largest_value share] not_compared output stages whole",
         ),
         (
             "targets --probe",

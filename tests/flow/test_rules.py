@@ -13,7 +13,7 @@ from random_layers import random_layer
 from onnxpad._files.load import load
 from onnxpad._flow.axes import read
 from onnxpad._flow.edges import Local, Position, Recurrence, Statistic
-from onnxpad._flow.extent import extent, obstacles
+from onnxpad._flow.extent import Reach, obstacles
 from onnxpad._flow.layout import alone, followed
 from onnxpad._flow.lengths import Lengths
 from onnxpad._flow.rules import POINTWISE, RULES
@@ -50,7 +50,7 @@ def promises_kept(run, flow, x, rng):
         (i, part) for i, part in followed(flow.layout(output)) if alone(flow.layout(output)[i])
     ]
     if n >= lengths.settled and not obstacles(flow, lengths, n % lengths.stride):
-        reach = extent(flow, lengths, n % lengths.stride, flow.steps, [output])
+        reach = Reach(flow, lengths, n % lengths.stride).add(*flow.steps).extent([output])
         changed, p = x.copy(), int(rng.integers(n))
         index = [int(rng.integers(size)) for size in x.shape]
         changed[(*index[:at], p, *index[at + 1 :])] += 3

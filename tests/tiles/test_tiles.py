@@ -138,13 +138,14 @@ GATED = "a = Conv <pads = [1,1,1,1]> (x, k) [gate] m = GlobalAveragePool (a) y =
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
-        (net(GATED), {}, "the node 'gate' works along the whole axis"),
-        (net(), {"tile": 5}, "must be at least 6"),
+        (net(GATED, "12,12"), {}, "the node 'gate' works along the whole axis"),
+        (net(), {"tile": 3}, "even in stages. For the node .* at least 6"),
+        (net(), {"tile": 5, "halo": 2}, "must be at least 6"),
         (net(sizes="12,12"), {"tile": 8}, "its tile is 12"),
         (net(sizes="4,4"), {}, "too small"),
         (net(), {"tile": 0}, "whole number"),
         (net(), {"halo": 1.5}, "whole number"),
-        (net(), {"target": "tract"}, "tract"),
+        (net(), {"target": "tensorrt"}, "tensorrt"),
     ],
 )
 def test_it_is_refused_when_opened(model, options, words):

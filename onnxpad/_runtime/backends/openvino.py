@@ -11,7 +11,7 @@ import numpy as np
 from onnxpad._runtime.job import Answer, Job, OpenModel
 
 # One thread is the worse case: it swallows errors that several would raise.
-_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+_ONE_THREAD = {"INFERENCE_NUM_THREADS": 1}
 
 
 class OpenVino:
@@ -23,7 +23,8 @@ class OpenVino:
         self._core = module.Core()
 
     def open(self, path: str, job: Job) -> OpenModel:
-        compiled = self._core.compile_model(self._core.read_model(path), "CPU", _SETTINGS)
+        settings = {"INFERENCE_PRECISION_HINT": "f32", **({} if job.all_threads else _ONE_THREAD)}
+        compiled = self._core.compile_model(self._core.read_model(path), "CPU", settings)
         taken = {name for port in compiled.inputs for name in port.get_names()}
 
         def run(feeds: dict[str, Any]) -> Answer:
