@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -53,11 +54,11 @@ def measure(
     lengths = {axis: length_of(feeds, axis.inputs) for axis in axes}
 
     def tile_for(halo: int) -> int | None:
-        """One that cuts each axis that is long enough for this halo."""
+        """One that cuts each axis that is long enough. A tile near the whole shows nothing."""
         own = {axis: axis.tiling(n % axis.stride, halo) for axis, n in lengths.items()}
         least = max(own[axis].smallest_tile(n) for axis, n in lengths.items())
         tiles = ((max(n // 2 + halo + 2 * stride, least), n) for n in lengths.values())
-        return min((tile for tile, length in tiles if tile < length), default=None)
+        return min((tile for tile, length in tiles if max(tile, 4 * halo) < length), default=None)
 
     def is_within(halo: int) -> bool:
         progress(f"Running tiles with a halo of {halo}")
@@ -69,13 +70,12 @@ def measure(
         tried[halo] = TriedHalo(halo, error, within)
         return within
 
-    low = halo = 0
-    while tile_for(halo) and not is_within(halo):
-        low, halo = halo + stride, max(2 * halo, stride)
-    if not tried:
+    if not (halos := [*itertools.takewhile(tile_for, itertools.count(0, stride))]):
         raise OnnxPadError("The input is too small to be cut. Give a larger one.")
-    if halo in tried:
-        bisect.bisect_left(range(low, halo, stride), True, key=is_within)
+    low = high = 0
+    while low < len(halos) and not is_within(halos[high]):
+        low, high = high + 1, min(max(2 * high, 1), len(halos) - 1)
+    bisect.bisect_left(halos[low:high], True, key=is_within)
     shapes = {name: list(x.shape) for name, x in feeds.items()}
     least = min((each.halo for each in tried.values() if each.is_within), default=None)
     return Measurement(shapes, tolerance, [tried[halo] for halo in sorted(tried)], least)

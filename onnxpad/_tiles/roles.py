@@ -58,8 +58,7 @@ class Roles:
         self.leaves = {axis.length for axis in reading.axes}
         self.told_shapes: dict[ir.Value, ir.Value] = {}
         self._measured = self._tensors_behind_sizes()
-        steps = (s for s in self.flow.steps if not self.flow.is_of_sizes(s.outputs[0]))
-        self.of = {step: self._role(step) for step in steps}
+        self.of = {step: self._role(step) for step in self._needed()}
 
     def parts(self, value: ir.Value) -> list[Part]:
         """The axes of the unfolded tensor."""
@@ -74,7 +73,8 @@ class Roles:
 
     def data(self, step: Step) -> list[ir.Value]:
         """The tensors whose elements it reads, or whose shape only a run can tell."""
-        inputs = step.inputs[:1] if step.op == "CastLike" else step.node.inputs
+        is_a_cast = step.op == "CastLike" and self.facts[step.outputs[0]].dtype
+        inputs = step.inputs[:1] if is_a_cast else step.node.inputs
         read = step.inputs if step.pad else [*inputs, *captured(step.node)]
         own = [x for x in read if x and not self.flow.is_of_sizes(x)]
         return list(dict.fromkeys([*own, *self._measured_by(step)]))
@@ -118,6 +118,16 @@ class Roles:
         cause = next(causes, largest)
         kind = next((e.what for e in cause.edges if not is_local(e)), "a size that is not followed")
         return WholePart(largest.label, kind, size(largest), len(steps))
+
+    def _needed(self) -> list[Step]:
+        """The steps on data that reach an output, be it only by a shape that a run must tell."""
+        graph, found = self.facts.model.graph, []
+        needed = {x for y in graph.outputs for x in (y, *self._measured.get(y, ()))}
+        for step in (self.flow.step_of[node] for node in reversed(graph)):
+            if not (needed.isdisjoint(step.outputs) or self.flow.is_of_sizes(step.outputs[0])):
+                found.append(step)
+                needed.update(self.data(step))
+        return found[::-1]
 
     def _role(self, step: Step) -> Role:
         data = self.data(step)

@@ -264,9 +264,13 @@ AT_SOME_LENGTHS = {
 @pytest.mark.parametrize("length", [514, 1201, 30100])
 def test_what_shows_only_at_some_lengths_is_right_or_refused(name, length):
     model, x = sound(*AT_SOME_LENGTHS[name], batch=2), noise(2, 2, length)
-    if name.startswith("a crop beyond") or (name.startswith("groups") and length % 2):
-        with pytest.raises(onnxpad.OnnxPadError, match=r"only the beginning|a multiple of 2"):
+    if name.startswith("groups") and length % 2:
+        with pytest.raises(onnxpad.OnnxPadError, match="a multiple of 2"):
             onnxpad.tiled(model).run({"x": x})
+    elif name.startswith("a crop beyond"):
+        assert_same((tiled := onnxpad.tiled(model)).run({"x": x}), whole(model, x=x))
+        with pytest.raises(onnxpad.OnnxPadError, match="only the beginning"):
+            tiled.stream([x], 2)
     else:
         tiled, wanted = onnxpad.tiled(model), whole(model, x=x)
         assert_same(tiled.run({"x": x}), wanted)
