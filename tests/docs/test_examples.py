@@ -29,7 +29,7 @@ def test_no_example_is_left_out():
     runners = {"run_on_iree", "run_on_tensorrt"}  # see test_runner.py; the second needs a GPU
     assert names - runners == {
         *"audio browser classifier panorama quantised quickstart stream_speech swin tile".split(),
-        "read_lines",
+        *"decode_in_tiles read_lines".split(),
     }
 
 
@@ -91,7 +91,8 @@ def test_swin_runs_where_the_stock_export_does_not(runtime):
     assert ("equal to torch" in stock, "equal to torch" in ours) == (False, True)
 
 
-def test_an_autoencoder_loses_its_seam(runtime):
+@pytest.fixture
+def autoencoder(runtime):
     """The published architecture, made small."""
     runtime("ort-cpu")
     blocks = {
@@ -101,10 +102,19 @@ def test_an_autoencoder_loses_its_seam(runtime):
     runtimes.module("torch").manual_seed(0)
     net = runtimes.module("diffusers").AutoencoderKL
     net(block_out_channels=[8, 8], norm_num_groups=4, **blocks).save_pretrained("small")
-    assert "verified: with the input rolled" in subprocess.check_output(
-        example("tile", "small"), text=True
-    )
+    return "small"
+
+
+def test_an_autoencoder_loses_its_seam(autoencoder):
+    printed = subprocess.check_output(example("tile", autoencoder), text=True)
+    assert "verified: with the input rolled" in printed
     assert Path("seam.png").stat().st_size > 1000
+
+
+def test_a_decoder_is_exact_in_stages_and_not_with_a_plain_overlap(autoencoder):
+    printed = subprocess.check_output(example("decode_in_tiles", autoencoder), text=True)
+    plain, staged = (float(line.split()[-1]) for line in printed.splitlines())
+    assert plain > 0.05 and staged < 1e-4 and Path("norm_seam.png").exists()
 
 
 def test_the_readmes_classifier_fails_in_the_browser_and_then_runs(runtime, environment_of):
