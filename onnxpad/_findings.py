@@ -141,7 +141,7 @@ SLOW_PAD_STAYS = Kind(
     "slow-pad",
     "info",
     "{cause}",
-    "It is right. onnxpad's own kernel takes every mode and axis alike: see --custom-op.",
+    "It is right. {times} onnxpad's own kernel takes every mode and axis alike: see --custom-op.",
     "measured",
 )
 OPSET_LOWERED = Kind(

@@ -181,6 +181,7 @@ def fix_source(
 ) -> Fixed:
     """Plan, apply and verify. `verdict` holds what earlier steps have seen, and is added to."""
     goal, loaded = asked.goal, source.skeleton
+    goal = replace(goal, lengths=inputs_for(source, asked).given_sizes())
     source, notes = pin_sizes(source, asked)
     progress("Planning")
     plan = rounds.make(source, goal, asked.opset, verifier.trials if verifier else None)

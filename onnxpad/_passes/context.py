@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -46,6 +46,7 @@ class Goal:
         is_cautious: No target was named, so no change may do harm on any runtime.
         new_mode: The mode of the Pads that `edit` or `export` has just made. They must not be slow,
             and a cautious plan must give them a form that is right elsewhere too.
+        lengths: Those that the user's inputs have on the dynamic axes. Borders are timed there.
     """
 
     targets: tuple[Target, ...]
@@ -55,6 +56,7 @@ class Goal:
     is_cautious: bool = False
     new_mode: Mode | None = None
     policies: tuple[Policy, ...] = ()
+    lengths: Mapping[str, int] = field(default_factory=dict)
 
     def under(self, *policies: Policy) -> Goal:
         return replace(self, policies=(*self.policies, *policies))

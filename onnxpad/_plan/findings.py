@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnxpad import _findings as kinds
+from onnxpad._edit.patch import Patch
 from onnxpad._files.convert import label
 from onnxpad._meaning.op import CUSTOM_PAD
 from onnxpad._passes.context import Goal
 from onnxpad._plan import lengths
 from onnxpad._plan.planner import Choice, Planner, TrialRunner
+from onnxpad._plan.speed import CLEAR_WIN, NotTimed, Race, Timing
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
-from onnxpad._report import Finding, Severity
+from onnxpad._report import MODEL, Finding, Severity
 from onnxpad._targets import RUNTIMES, Objection, Target
 from onnxpad._targets.limit import Effect, Measured, Read
 
@@ -42,10 +45,11 @@ class Fault:
     def _code(self) -> str:
         return "short-input" if self.first.only_refuses_some else self.first.limit.code
 
-    def remaining(self, *, fix_helps: bool = False) -> Finding:
+    def remaining(self, race: Race | NotTimed | None = None, *, fix_helps: bool = False) -> Finding:
         if (limit := self.first.limit).effect is Effect.SLOW:
             slow = kinds.SLOW_PAD_STAYS if limit.stays else kinds.SLOW_PAD
-            return slow(self.site.label, self.targets, cause=self.cause)
+            times = _why_it_stays(race, self.first.target)
+            return slow(self.site.label, self.targets, cause=self.cause, times=times)
         minimum = lengths.to_avoid(self.site, self.first)
         remedy = kinds.RUN_FIX if fix_helps else kinds.NO_FORM_HELPS
         if self.first.only_refuses_some:
@@ -60,9 +64,34 @@ class Fault:
         kind = kinds.of_a_row(self._code, severity, remedy, self.evidence)
         return kind(self.site.label, self.targets, minimum=minimum, cause=self.cause, ranges=ranges)
 
-    def repaired(self, how: str) -> Finding:
+    def repaired(self, how: str, times: str | None) -> Finding:
+        cause = f"{self.cause} {times}" if times and self.first.limit.stays else self.cause
         kind = kinds.of_a_row(self._code, "info", "{how}", self.evidence)
-        return kind(self.site.label, self.targets, repaired=True, cause=self.cause, how=how)
+        return kind(self.site.label, self.targets, repaired=True, cause=cause, how=how)
+
+
+def _why_it_stays(race: Race | NotTimed | None, target: Target) -> str:
+    if isinstance(race, Race):
+        best = min(race.rivals, key=lambda patch: sum(map(_usual, race.rivals[patch])))
+        return f"No form was {CLEAR_WIN} times as fast in every repeat. {both_times(race, best)}"
+    if race:
+        return f"No other form was timed, since {race}."
+    return (
+        f"To time its other forms and take a faster one, run `onnxpad fix {MODEL} -t {target}` "
+        f"where that target is installed, without --no-verify."
+    )
+
+
+def both_times(race: Race, patch: Patch) -> str:
+    return " ".join(
+        f"On {old.device}, at {list(old.shape)}, the Pad takes {1e6 * _usual(old):,.0f} us and "
+        f"{patch.spelling} {1e6 * _usual(new):,.0f} us."
+        for old, new in zip(race.as_it_is, race.rivals[patch], strict=True)
+    )
+
+
+def _usual(timing: Timing) -> float:
+    return statistics.median(timing.seconds)
 
 
 def faults(site: Site, objections: Iterable[Objection]) -> list[Fault]:

@@ -6,6 +6,7 @@ It is pure, given the answers of the trials. A patch gets a trial only when it w
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -19,17 +20,23 @@ from onnxpad._edit.patch import Patch
 from onnxpad._meaning.op import CUSTOM_DOMAIN
 from onnxpad._passes import fuse, merge, remove_empty, rewrite, windows
 from onnxpad._passes.context import Context, Goal, SiteAtHand, leave
-from onnxpad._plan import caution
+from onnxpad._plan import caution, speed
 from onnxpad._plan.cost import Cost, cost
 from onnxpad._read.describe import readers_of
 from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._read.survey import Survey
-from onnxpad._targets import Objection, objections_to
+from onnxpad._targets import Objection, Target, objections_to
+from onnxpad._targets.limit import Effect
 
 
 class TrialRunner(Protocol):
     def run(self, site: Site, patch: Patch, facts: Facts) -> Sequence[Objection]:
         """Run the site, as the patch would leave it, on each target that is installed."""
+
+    def time(
+        self, site: Site, patch: Patch, facts: Facts, on: Sequence[Target], at: Mapping[str, int]
+    ) -> speed.Timings:
+        """Time a patch that has had its trials, on each that is installed. Raises NotTimed."""
 
     def prove(self, site: Site, patch: Patch, facts: Facts) -> None:
         """Hold the patched site against the unpatched one by the definition, and record it."""
@@ -49,6 +56,7 @@ class Choice:
         from_trials: Those of the `objections` that trials raised, or None before its trials.
         failed_trials: What went wrong when other patches, or the site as it was, were run.
         forgone: A better patch for onnxruntime that was passed over out of caution.
+        race: If the site is slow: the times of its forms, or why there are none.
     """
 
     site: Site
@@ -58,6 +66,7 @@ class Choice:
     from_trials: tuple[Objection, ...] | None = None
     failed_trials: tuple[Objection, ...] = ()
     forgone: Patch | None = None
+    race: speed.Race | speed.NotTimed | None = None
 
     @property
     def origin(self) -> ir.Node:
@@ -126,7 +135,8 @@ class Planner:
             patches = sorted(patches, key=lambda patch: caution.rank(site, patch))
         elif goal.is_cautious:
             patches = filter(is_harmless, patches)
-        best = self._least_harmful(unchanged, patches)
+        patches, rivals = itertools.tee(patches)
+        best = self._fastest(self._least_harmful(unchanged, patches), rivals)
         failed = (*best.failed_trials, *at_hand.reasons)
         return replace(best, failed_trials=failed, forgone=next(iter(forgone), None))
 
@@ -153,6 +163,35 @@ class Planner:
             choices[choices.index(best)] = self._try(best)
         others = (c for c in dict.fromkeys([unchanged, *choices]) if c is not best)
         return replace(best, failed_trials=tuple(o for c in others for o in c.from_trials or ()))
+
+    def _fastest(self, kept: Choice, patches: Iterable[Patch]) -> Choice:
+        """If what would stay is slow, time it against the forms that do no more harm."""
+        site, trials, facts = kept.site, self._trials, self._context.facts
+        slow = [*dict.fromkeys(o.target for o in kept.objections if o.limit.stays)]
+        if not slow or not trials or kept.patch.replacements:
+            return kept
+        tried: dict[Patch, Choice] = {}
+
+        def is_as_good(choice: Choice) -> bool:
+            is_slow = any(o.limit.effect is Effect.SLOW for o in choice.objections)
+            return choice.cost <= kept.cost and not is_slow
+
+        def rivals() -> Iterator[Patch]:
+            for patch in (patch for patch in patches if patch.action == "decomposed"):
+                if is_as_good(choice := self._look_up(site, patch)):
+                    tried[patch] = self._try(choice)
+                    yield from [patch] * is_as_good(tried[patch])
+
+        try:
+            race = speed.race(
+                kept.patch,
+                rivals(),
+                lambda p: trials.time(site, p, facts, slow, self._goal.lengths),
+            )
+        except speed.NotTimed as reason:
+            return replace(kept, race=reason)
+        best = tried[race.winner] if race and race.winner else kept
+        return replace(best, failed_trials=kept.failed_trials, race=race)
 
     def _proposals(self, site: Site) -> Iterator[Patch]:
         context, goal = self._context, self._goal

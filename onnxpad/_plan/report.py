@@ -18,9 +18,10 @@ from onnxpad._passes import fuse
 from onnxpad._passes.context import Goal
 from onnxpad._passes.rewrite import takes_empty
 from onnxpad._plan import caution, lengths
-from onnxpad._plan.findings import faults, left_alone, on_lengths, other_targets
+from onnxpad._plan.findings import both_times, faults, left_alone, on_lengths, other_targets
 from onnxpad._plan.planner import Choice
 from onnxpad._plan.rounds import WRAP_OPSET, Plan, would_wrap
+from onnxpad._plan.speed import Race
 from onnxpad._read.site import PadSite, Site, WindowSite
 from onnxpad._report import Finding
 from onnxpad._targets import Objection, Target, objections_to
@@ -40,7 +41,9 @@ def findings(plan: Plan, goal: Goal) -> list[Finding]:
     for choice in plan.last:
         ops[choice.origin] += choice.site.ops
         told += left_alone(choice.site, goal.targets)
-    told += (f.remaining() for site, left in _standing(plan) for f in faults(site, left))
+    races = {choice.site: choice.race for choice in plan.last}
+    standing = (fault for site, left in _standing(plan) for fault in faults(site, left))
+    told += (fault.remaining(races.get(fault.site)) for fault in standing)
     told += _harm_elsewhere(plan, goal)
     told += on_lengths(plan.survey, goal)
     told += (
@@ -85,11 +88,13 @@ def _standing(plan: Plan) -> Iterator[tuple[Site, Sequence[Objection]]]:
 
 def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
     """The objections to the sites as they were, and the failed trials, that no longer stand."""
-    how: dict[ir.Node, str] = {}
+    how, times = dict[ir.Node, str](), dict[ir.Node, str]()
     for choice in plan.made:
         how |= {origin(node): "Merged into the Pad after it." for node in choice.patch.absorbs}
         is_first = choice.origin not in how or choice.origin.op_type not in OPERATORS
         how[choice.origin] = choice.patch.why if is_first else how[choice.origin]
+        if isinstance(choice.race, Race):
+            times[choice.origin] = both_times(choice.race, choice.patch)
     left = [(origin(site.last), each) for site, standing in _standing(plan) for each in standing]
     still = {(node, objection.limit.cause) for node, objection in left}
     raised: list[tuple[Site, Sequence[Objection]]] = [
@@ -109,8 +114,8 @@ def _repaired(plan: Plan, goal: Goal) -> Iterator[Finding]:
 
     for site, objections in raised:
         for fault in faults(site, (o for o in objections if not leaves_anyway(site, o))):
-            if (origin(site.last), fault.cause) not in still:
-                yield fault.repaired(how.get(origin(site.last), "The result avoids it."))
+            if (node := origin(site.last), fault.cause) not in still:
+                yield fault.repaired(how.get(node, "The result avoids it."), times.get(node))
 
 
 def _harm_elsewhere(plan: Plan, goal: Goal) -> Iterator[Finding]:

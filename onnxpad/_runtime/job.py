@@ -65,7 +65,8 @@ class Answer:
     """Either the outputs, or the runtime's own words for why there are none.
 
     A failure `at_load` does not depend on the inputs. `runs` holds the profile of each run, and
-    `on_cpu` the nodes that an accelerator left to the CPU.
+    `on_cpu` the nodes that an accelerator left to the CPU. `seconds` holds the time of each run,
+    but only from a real device: a software adapter's times say nothing of a GPU.
     """
 
     outputs: list[Any] = field(default_factory=list)
@@ -75,6 +76,7 @@ class Answer:
     on_cpu: tuple[ProfiledNode, ...] = ()
     runs: list[list[ProfiledNode]] = field(default_factory=list)
     notes: tuple[str, ...] = ()
+    seconds: tuple[float, ...] = ()
 
 
 OpenModel = Callable[[dict[str, Any]], Answer]

@@ -54,6 +54,13 @@ def uses_software_adapter() -> bool:
     return device is not None and device.device.type.name == "CPU"
 
 
+def is_a_real_device(target: str) -> bool:
+    """Whether the target is known not to be simulated."""
+    if target == "ort-webgpu":
+        return _webgpu_device(onnxruntime(target)) is not None and not uses_software_adapter()
+    return target != "ort-qnn"
+
+
 def adapter(target: str) -> str | None:
     """What the target runs on, as far as onnxruntime tells."""
     if target == "ort-webgpu":

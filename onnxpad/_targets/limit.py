@@ -92,7 +92,7 @@ class Limit:
     """One thing that a runtime gets wrong, in releases from `since` and before `fixed_in`.
 
     It may hold under one `setting` alone. A form that suits some beats one that suits none.
-    A slow Pad that a model has `stays` if no other form has been timed.
+    A slow Pad that a model has `stays` unless another form is timed as faster on the device.
     """
 
     code: str

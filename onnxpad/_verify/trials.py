@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -30,6 +30,7 @@ from onnxpad._forms.small_graph import Builder
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.window import Undefined
 from onnxpad._passes.windows import write_window
+from onnxpad._plan.speed import NotTimed, Timings
 from onnxpad._progress import Progress
 from onnxpad._read.site import Site, WindowSite
 from onnxpad._report import OnnxPadError
@@ -40,6 +41,7 @@ from onnxpad._verify.extract import CannotExtract, Excerpt
 from onnxpad._verify.kernels import integer_kernels
 from onnxpad._verify.regions import Region, alone, with_neighbours
 from onnxpad._verify.sizes import Sampler, SizedFeeds
+from onnxpad._verify.stopwatch import Stopwatch
 from onnxpad._verify.trial_model import Trial, TrialModel, make_trial
 
 _HELD = 4  # small models, with their weights and expected outputs
@@ -86,7 +88,7 @@ class Trials:
         progress: Progress = lambda _: None,
         on: InstalledRuntime | None = None,
     ) -> None:
-        self._only = on
+        self._only, self._stopwatch = on, Stopwatch()
         self.results: dict[Patch, dict[Target, TrialResult]] = {}
         self.proofs: dict[Patch, Outcome] = {}
         self._machines, self._progress = machines, progress
@@ -120,6 +122,19 @@ class Trials:
                 result = TrialResult(NotRun(str(reason).rstrip(".")))
             results[runtime.target] = result
         return [result.objection for result in results.values() if result.objection]
+
+    def time(
+        self, site: Site, patch: Patch, facts: Facts, on: Sequence[Target], at: Mapping[str, int]
+    ) -> Timings:
+        timings = []
+        for runtime in (runtime for runtime in self._runtimes if runtime.target in on):
+            if not isinstance(self.results[patch][runtime.target].outcome, Same):
+                raise NotTimed(f"{patch.spelling} was not seen to be right on {runtime}")
+            self._progress(f"Timing {patch.spelling} on {runtime.target.name}")
+            [region], dims = alone(site, patch), sizes.source_dims(site)
+            excerpt = extract.extract(region, site, dims, patch, facts)
+            timings.append(self._stopwatch(runtime, excerpt, facts.opset, at))
+        return timings
 
     def prove(self, site: Site, patch: Patch, facts: Facts) -> None:
         outcome: Outcome = Same()

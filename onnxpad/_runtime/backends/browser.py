@@ -41,9 +41,9 @@ _ADAPTER = """async () => {
   const {vendor, architecture, description, isFallbackAdapter} = adapter.info;
   const name = description || `${vendor} ${architecture}`;
   const isSoftware = (isFallbackAdapter ?? adapter.isFallbackAdapter) || /llvmpipe/.test(name);
-  return isSoftware ? `a software adapter (${name})` : `the adapter ${name}`;
+  return {name, isSoftware};
 }"""
-_RUN = """async ({feeds, verbose}) => {
+_RUN = """async ({feeds, verbose, optimise, repeats}) => {
   const views = {
     float32: Float32Array, float64: Float64Array, float16: globalThis.Float16Array ?? Uint16Array,
     int8: Int8Array, int16: Int16Array, int32: Int32Array, int64: BigInt64Array, bool: Uint8Array,
@@ -51,16 +51,23 @@ _RUN = """async ({feeds, verbose}) => {
   };
   const get = async name => (await fetch(name, {cache: "no-store"})).arrayBuffer();
   const options = {executionProviders: ["webgpu"], logSeverityLevel: verbose ? 0 : 4};
+  if (!optimise) options.graphOptimizationLevel = "disabled";
   const session = await ort.InferenceSession.create(await get("model"), options);
   try {
     const inputs = {};
     for (const [i, {name, type, dims}] of feeds.entries())
       inputs[name] = new ort.Tensor(type, new views[type](await get(`input${i}`)), dims);
-    const results = await session.run(inputs);
+    let results;
+    const seconds = [];
+    while (seconds.length < repeats) {
+      const start = performance.now();
+      results = await session.run(inputs);
+      seconds.push((performance.now() - start) / 1000);
+    }
     const outputs = session.outputNames.map(name => results[name]);
     for (const [i, {data}] of outputs.entries())
       await fetch(`output${i}`, {method: "PUT", body: new Uint8Array(data.slice().buffer)});
-    return outputs.map(({type, dims}) => ({type, dims}));
+    return [outputs.map(({type, dims}) => ({type, dims})), seconds];
   } finally {
     await session.release();
   }
@@ -135,7 +142,10 @@ class Browser:
         page.goto(self._address)
         if not (adapter := page.evaluate(_ADAPTER)):
             raise OnnxPadError("Chromium has no WebGPU adapter.")
-        self.version += f", on {adapter}"
+        name, self._is_real = adapter["name"], not adapter["isSoftware"]
+        self.version += (
+            f", on the adapter {name}" if self._is_real else f", on a software adapter ({name})"
+        )
 
     def open(self, path: str, job: Job) -> OpenModel:
         return functools.partial(self._run, path, job)
@@ -148,7 +158,8 @@ class Browser:
         ]
         self._log.clear()
         try:
-            results = self._page.evaluate(_RUN, {"feeds": described, "verbose": job.placement})
+            how = {"verbose": job.placement, "optimise": job.optimise, "repeats": job.repeats}
+            results, seconds = self._page.evaluate(_RUN, {"feeds": described, **how})
         except Exception as error:
             self._page.goto(self._address)  # after a kernel throws, onnxruntime-web runs no other
             return Answer(failure=brief(str(error).partition("\n")[0]))
@@ -160,4 +171,5 @@ class Browser:
             r"kernel not found in registries for Op type: (\w+) node name: (\S*)",
             "\n".join(self._log),
         )
-        return Answer(outputs, on_cpu=tuple(ProfiledNode(node, op, "CPU") for op, node in missing))
+        off = tuple(ProfiledNode(node, op, "CPU") for op, node in missing)
+        return Answer(outputs, on_cpu=off, seconds=tuple(seconds) if self._is_real else ())

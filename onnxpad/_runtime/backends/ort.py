@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import tempfile
+import time
 from typing import Any
 
 from onnxpad._runtime import profile, providers
@@ -24,6 +25,7 @@ class OnnxRuntime:
             self.version += f", on {adapter}"
         elif target == "ort-qnn":
             self.version += ", in simulation"
+        self._is_real = providers.is_a_real_device(target)
 
     def open(self, path: str, job: Job) -> OpenModel:
         options = self._options(job)
@@ -40,12 +42,15 @@ class OnnxRuntime:
         runs: list[list[profile.ProfiledNode]] = []
 
         def run(feeds: dict[str, Any]) -> Answer:
+            seconds = []
             for _ in range(job.repeats):
-                outputs = session.run(None, feeds)
+                start, outputs = time.perf_counter(), session.run(None, feeds)
+                seconds.append(time.perf_counter() - start)
             if job.placement and not runs:  # a session can be profiled only once
                 runs.extend(profile.finish(session)[-job.repeats :])
             off = self._on_cpu(runs[-1]) if runs else ()
-            return Answer(outputs, on_cpu=off, runs=runs, notes=notes)
+            real = tuple(seconds) if self._is_real else ()
+            return Answer(outputs, on_cpu=off, runs=runs, notes=notes, seconds=real)
 
         return run
 
