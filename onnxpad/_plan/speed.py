@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from onnxpad._edit.patch import Patch
 
 CLEAR_WIN = 2
-# For the other forms of each distinct border. With one budget for the model, a second `fix` would
-# have time left for the borders that the first did not reach, and so change the file again.
+# For each distinct border. With one budget for the model, a second `fix` would have time left
+# for the borders that the first did not reach, and so change the file again.
 MOST_SECONDS = 3.0
 
 
@@ -61,7 +61,8 @@ def race(kept: Patch, rivals: Iterable[Patch], time: Callable[[Patch], Timings])
             continue
         if all(new.beats(old) for new, old in zip(own, leading, strict=True)):
             winner, leading = patch, own
-        if sum(t.spent for t in {t for each in timed.values() for t in each}) > MOST_SECONDS:
+        distinct = {timing for each in (first, *timed.values()) for timing in each}
+        if sum(timing.spent for timing in distinct) > MOST_SECONDS:
             break
     if not timed:
         raise reason

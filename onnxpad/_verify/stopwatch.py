@@ -74,15 +74,21 @@ class Stopwatch:
             _Operand(x.name, x.dtype, numbers(x.dims), numbers(x.content) if x.content else None)
             for x in sorted(excerpt.inputs, key=lambda x: x is not data)
         )
-        return self._timing(runtime, excerpt.graph, operands, opset)
+        elements = max(math.prod(numbers(dims)) for dims in (data.dims, *excerpt.tensors))
+        if elements > _LARGEST:
+            raise NotTimed("it is too large to run apart")
+        copies = min(max(_ELEMENTS_IN_A_RUN // max(elements, 1), 1), _MOST_COPIES)
+        return self._timing(runtime, excerpt.graph, operands, opset, copies)
 
     def _time(
-        self, runtime: InstalledRuntime, border: bytes, operands: tuple[_Operand, ...], opset: int
+        self,
+        runtime: InstalledRuntime,
+        border: bytes,
+        operands: tuple[_Operand, ...],
+        opset: int,
+        copies: int,
     ) -> Timing:
         shape, start = operands[0].shape, time.perf_counter()
-        if not 0 < (elements := math.prod(shape)) <= _LARGEST:
-            raise NotTimed("it is too large to run apart" if elements else "it is empty")
-        copies = min(max(_ELEMENTS_IN_A_RUN // elements, 1), _MOST_COPIES)
         idle = min(self._seconds(runtime, b"", operands[:1], opset, 0))
         runs = self._seconds(runtime, border, operands, opset, copies)
         if min(runs) <= idle:

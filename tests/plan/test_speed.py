@@ -60,7 +60,7 @@ SLOW = {
     "a wrap": padded(),
     "channels last": padded("reflect", amounts="0,1,1,0,0,1,1,0"),
     "a volume": padded("reflect", "1,2,5,6,7", "0,0,1,1,1,0,0,1,1,1"),
-    "halves": padded("reflect", amounts="0,2,2,0,0,2,2,0", element="float16"),
+    "doubles": padded("reflect", "1,5,6,2", "0,2,2,0,0,2,2,0", "double"),
     "a crop too": padded(amounts="0,0,-1,2,0,0,2,0"),
 }
 
@@ -171,3 +171,11 @@ def test_the_timed_model_runs_every_copy_and_moves_only_a_few_elements(runtime, 
     answer = runtime(target).run(Job(model.SerializeToString(), feeds, ("all2",), **how))
     assert (feeds["x_seed"].size, answer.outputs[0].size, answer.on_cpu) == (1, 3, ())
     assert all(len(run) == 1 + 3 * 3 for run in answer.runs)
+
+
+def test_cuda_times_a_slow_pad_by_its_own_clock(installed):
+    """Which form wins is the device's affair."""
+    installed("ort-cuda")
+    report = onnxpad.fix(padded(shape="8,64,128,128"), target="ort-cuda", strict=True).report
+    [finding] = (f for f in report.findings if f.code == "slow-pad")
+    assert report.ok and "at [8, 64, 128, 128], the Pad takes" in finding.cause + finding.remedy
