@@ -11,8 +11,8 @@ from onnxpad._compare.definition import Evaluator
 from onnxpad._files import protos
 
 BEFORE = sorted(ROOT.glob("passes/*/*.before.onnxtxt"))
-NOT_PASSES = {"__init__", "context", "opset_rules", "pin", "blocked", "mode", "multiple"}
-"""The last four serve `--shape`, `session` and `edit`, and are in the manual."""
+HELPERS = {"__init__", "context", "opset_rules", "moved_border"}
+OF_OTHER_COMMANDS = {"pin", "freeze", "blocked", "mode", "multiple"}  # the manual has those
 
 
 def after(path):
@@ -46,7 +46,8 @@ def test_the_pair_is_what_fix_does_and_computes_the_same(path):
 
 
 def test_every_pass_has_a_page_and_a_pair():
-    passes = {path.stem for path in ROOT.glob("onnxpad/_passes/*.py")} - NOT_PASSES | {"recognise"}
+    modules = {path.stem for path in ROOT.glob("onnxpad/_passes/*.py")}
+    passes = modules - HELPERS - OF_OTHER_COMMANDS | {"recognise"}
     assert {path.parent.name for path in BEFORE} == passes
     assert {path.parent.name for path in ROOT.glob("passes/*/README.md")} == passes
 
