@@ -14,7 +14,7 @@ from onnxpad._meaning.op import CUSTOM_PAD
 from onnxpad._passes.context import Goal
 from onnxpad._plan import lengths
 from onnxpad._plan.planner import Choice, Planner, TrialRunner
-from onnxpad._plan.speed import CLEAR_WIN, NotTimed, Race, Timing
+from onnxpad._plan.speed import CLEAR_WIN, DeviceTime, NotTimed, Race
 from onnxpad._read.site import Site
 from onnxpad._read.survey import Survey
 from onnxpad._report import MODEL, Finding, Severity
@@ -90,7 +90,7 @@ def both_times(race: Race, patch: Patch) -> str:
     )
 
 
-def _usual(timing: Timing) -> float:
+def _usual(timing: DeviceTime) -> float:
     return statistics.median(timing.seconds)
 
 

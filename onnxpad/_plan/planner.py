@@ -35,7 +35,7 @@ class TrialRunner(Protocol):
 
     def time(
         self, site: Site, patch: Patch, facts: Facts, on: Sequence[Target], at: Mapping[str, int]
-    ) -> speed.Timings:
+    ) -> speed.DeviceTimes:
         """Time a patch that has had its trials, on each that is installed. Raises NotTimed."""
 
     def prove(self, site: Site, patch: Patch, facts: Facts) -> None:

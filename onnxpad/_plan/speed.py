@@ -22,7 +22,7 @@ class NotTimed(Exception):
 
 
 @dataclass(frozen=True)
-class Timing:
+class DeviceTime:
     """The device's own `seconds` for one border in each repeat, and those `spent` on timing it."""
 
     device: str
@@ -30,11 +30,11 @@ class Timing:
     seconds: tuple[float, ...]
     spent: float = 0
 
-    def beats(self, other: Timing) -> bool:
+    def beats(self, other: DeviceTime) -> bool:
         return CLEAR_WIN * max(self.seconds) <= min(other.seconds)
 
 
-Timings = Sequence[Timing]
+DeviceTimes = Sequence[DeviceTime]
 """One for each target on which the border is slow, and that is installed."""
 
 
@@ -42,16 +42,16 @@ Timings = Sequence[Timing]
 class Race:
     """The times of a border `as_it_is`, and of each other form. The `winner` is among those."""
 
-    as_it_is: Timings
-    rivals: dict[Patch, Timings]
+    as_it_is: DeviceTimes
+    rivals: dict[Patch, DeviceTimes]
     winner: Patch | None
 
 
-def race(kept: Patch, rivals: Iterable[Patch], time: Callable[[Patch], Timings]) -> Race | None:
+def race(kept: Patch, rivals: Iterable[Patch], time: Callable[[Patch], DeviceTimes]) -> Race | None:
     """None if no target is installed. Raises NotTimed unless two forms were timed."""
     if not (first := time(kept)):
         return None
-    timed, winner, leading = dict[Patch, Timings](), None, first
+    timed, winner, leading = dict[Patch, DeviceTimes](), None, first
     reason = NotTimed("none is as right as this one on every target")
     for patch in rivals:
         try:

@@ -27,7 +27,7 @@ from onnxpad._compare.inputs import for_a_trial
 from onnxpad._compare.machines import InstalledRuntime
 from onnxpad._compare.runnable import Answer, Runnable
 from onnxpad._meaning.op import CUSTOM_VERSION
-from onnxpad._plan.speed import NotTimed, Timing
+from onnxpad._plan.speed import DeviceTime, NotTimed
 from onnxpad._verify.extract import Excerpt
 
 _WARM_UP, _REPEATS = 2, 5
@@ -56,7 +56,7 @@ class Stopwatch:
 
     def __call__(
         self, runtime: InstalledRuntime, excerpt: Excerpt, opset: int, lengths: Mapping[str, int]
-    ) -> Timing:
+    ) -> DeviceTime:
         """`lengths` are those of the model's dynamic axes. Raises NotTimed."""
 
         def given(leaf: Symbol) -> int:
@@ -87,14 +87,14 @@ class Stopwatch:
         operands: tuple[_Operand, ...],
         opset: int,
         copies: int,
-    ) -> Timing:
+    ) -> DeviceTime:
         shape, start = operands[0].shape, time.perf_counter()
         idle = min(self._seconds(runtime, b"", operands[:1], opset, 0))
         runs = self._seconds(runtime, border, operands, opset, copies)
         if min(runs) <= idle:
             raise NotTimed("it takes too little time to be measured")
         seconds = tuple((each - idle) / copies for each in runs)
-        return Timing(str(runtime), shape, seconds, time.perf_counter() - start)
+        return DeviceTime(str(runtime), shape, seconds, time.perf_counter() - start)
 
 
 def _obstacle(runtime: InstalledRuntime, dtype: np.dtype[Any], opset: int) -> str | None:

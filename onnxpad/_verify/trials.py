@@ -30,7 +30,7 @@ from onnxpad._forms.small_graph import Builder
 from onnxpad._forms.windows import AS_STATED
 from onnxpad._meaning.window import Undefined
 from onnxpad._passes.windows import write_window
-from onnxpad._plan.speed import NotTimed, Timings
+from onnxpad._plan.speed import DeviceTimes, NotTimed
 from onnxpad._progress import Progress
 from onnxpad._read.site import Site, WindowSite
 from onnxpad._report import OnnxPadError
@@ -125,7 +125,7 @@ class Trials:
 
     def time(
         self, site: Site, patch: Patch, facts: Facts, on: Sequence[Target], at: Mapping[str, int]
-    ) -> Timings:
+    ) -> DeviceTimes:
         timings = []
         for runtime in (runtime for runtime in self._runtimes if runtime.target in on):
             if not isinstance(self.results[patch][runtime.target].outcome, Same):
