@@ -47,7 +47,8 @@ def rewritten(decisions: Decisions, watched: Collection[str] = ()) -> Iterator[N
     codes = {k: code for f in files for k, code in _codes(f, decisions, f in watched).items()}
     with contextlib.ExitStack() as undo:
         for function in gc.get_objects() if codes else ():
-            if type(function) is FunctionType and (new := codes.get(_key(function.__code__))):
+            is_there = type(function) is FunctionType and function.__code__.co_filename in files
+            if is_there and (new := codes.get(_key(function.__code__))):
                 undo.callback(setattr, function, "__code__", function.__code__)
                 function.__code__ = new
         yield
