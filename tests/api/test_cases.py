@@ -62,6 +62,8 @@ def test_fixing_twice_changes_nothing_and_the_same_input_gives_the_same_bytes(ta
     models = [parse(text) for text in CASES.values()]
     models += [pad_model(pad, max(opset, 19)) for pad, opset in random_pads(2, 20 * SWEEP)]
     for index, model in enumerate(models):
+        if SWEEP == 1 and (index + [*RUNTIMES].index(target)) % 3:
+            continue  # in CI, the targets share the models out
         options = {"target": target, "any_size": index % 3 == 0}
         once = fix(model, **options).model
         assert fix(once, **options).model == once, onnx.printer.to_text(model)

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from closeness import distance, identical
-from graphs import SWEEP, codes, feeds_for, ops, parse
+from graphs import SLOW_SWEEP, codes, feeds_for, ops, parse
 from random_windows import random_windows
 
 import onnxpad
@@ -49,7 +49,7 @@ def endless(run, x, axes):
 
 def test_a_wrapped_window_gives_what_an_endless_tiling_does():
     tried = set()
-    for model, _ in random_windows(3, 120 * SWEEP, static=True):
+    for model, _ in random_windows(3, 60 * SLOW_SWEEP, static=True):
         for value in (*model.graph.input, *model.graph.output):
             for axis, dim in enumerate(value.type.tensor_type.shape.dim[2:]):
                 dim.dim_param = f"{value.name}{axis}"

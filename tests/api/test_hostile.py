@@ -10,7 +10,7 @@ import traceback
 import numpy as np
 import onnx
 import pytest
-from graphs import REFLECT, ROOT, SWEEP, command, parse
+from graphs import REFLECT, ROOT, SLOW_SWEEP, command, parse
 from random_layers import random_layer
 
 import onnxpad
@@ -164,7 +164,7 @@ def test_mutated_models_end_in_a_result_or_a_clear_error(monkeypatch, caplog):
     originals += [
         random_layer(op, np.random.default_rng(0))[0] for op in RULES if op not in POINTWISE
     ]
-    assert {outcome(seed, originals) for seed in range(500 * SWEEP)} == {"result", "refused"}
+    assert {outcome(seed, originals) for seed in range(250 * SLOW_SWEEP)} == {"result", "refused"}
     assert caplog.messages == []  # a library's log would carry raw names to the terminal
 
 

@@ -5,7 +5,7 @@ import onnx
 import onnx.inliner
 import pytest
 from closeness import distance
-from graphs import SWEEP, fix, ops
+from graphs import SLOW_SWEEP, SWEEP, fix, ops
 from random_graphs import random_graph
 
 import onnxpad
@@ -90,7 +90,7 @@ def faults(seed, worker, library, is_wide):
 
 
 @pytest.mark.usefixtures("_a_border_reads_something")
-@pytest.mark.parametrize("first", range(0, 120 * SWEEP, 60))
+@pytest.mark.parametrize("first", range(0, 60 * SLOW_SWEEP, 60))
 @pytest.mark.parametrize("is_wide", [False, True])
 def test_random_graphs_keep_their_meaning(runtime, library, first, is_wide):
     seeds = range(first, first + 60)

@@ -85,6 +85,7 @@ def test_the_torch_examples(runtime, name):
     assert "equal to torch" in subprocess.check_output(example(name), text=True).lower()
 
 
+@pytest.mark.sweep
 def test_swin_runs_where_the_stock_export_does_not(runtime):
     runtime("ort-cpu"), runtimes.module("transformers")
     *_, stock, ours = subprocess.check_output(example("swin"), text=True).splitlines()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import runtimes
 from exports import EXPORTERS, compared, export
-from graphs import SWEEP
+from graphs import SLOW_SWEEP
 from random_logic import random_function
 
 import onnxpad
@@ -54,7 +54,7 @@ def outcome(seed, dynamo, folder):
 @EXPORTERS
 def test_each_is_right_but_for_the_known_seeds(dynamo, tmp_path):
     outcomes = {
-        seed: outcome(seed, dynamo, tmp_path) for seed in range((6 if dynamo else 20) * SWEEP)
+        seed: outcome(seed, dynamo, tmp_path) for seed in range((3 if dynamo else 10) * SLOW_SWEEP)
     }
     known = {seed: each for seed, each in KNOWN[dynamo].items() if seed in outcomes}
     assert {seed: each for seed, each in outcomes.items() if each != "right"} == known

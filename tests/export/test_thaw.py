@@ -148,8 +148,14 @@ THAWED += [to_a_multiple, as_an_expression, with_an_early_return, with_a_flag_an
 THAWED += [pad_or_crop, by_cat, within_a_span, by_rounding, by_negative_division, through_a_module]
 
 
-@EXPORTERS
-@pytest.mark.parametrize("function", THAWED)
+@pytest.mark.parametrize(
+    ("function", "dynamo"),
+    [
+        pytest.param(function, dynamo, marks=[pytest.mark.sweep] * ((i % 3 == 0) != dynamo))
+        for i, function in enumerate(THAWED)
+        for dynamo in (True, False)
+    ],
+)
 def test_thawed_padding_is_right_at_every_size(run, function, dynamo):
     code = function.__code__
     model, report = export(function, torch.randn(2, 60), dynamo, dynamic=[1])

@@ -55,6 +55,10 @@ def assert_the_driver_is_right(line, count, **environment):
     assert driver.returncode == 0
 
 
+def assert_right_beyond_32_bits(folder):
+    assert subprocess.check_output([folder / "huge"], text=True).split() == ["right"] * 28
+
+
 def in_sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
@@ -72,6 +76,8 @@ def test_every_path_is_right_with_another_compiler(tmp_path, system, compiler, l
     settings = [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_CXX_COMPILER={compiler}", TESTS]
     build(tmp_path, *settings, "-DCMAKE_CXX_FLAGS=-Wall -Werror", needs=[compiler, *words[:-1][:1]])
     assert_the_driver_is_right(words, 200 * SWEEP, **runtimes.WINE)
+    if len(words) == 1:  # it takes too long in an emulator
+        assert_right_beyond_32_bits(tmp_path)
 
 
 def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
@@ -79,14 +85,14 @@ def test_every_path_is_right_and_clean_under_the_sanitisers(runtime, tmp_path):
     header = next(runtimes.FOLDER.glob("ort-headers/**/onnxruntime_c_api.h"), None)
     if header is None:
         runtimes.missing("onnxruntime's headers are not installed")
-    flags = "-O1 -Wall -Wextra -Werror -Wno-ignored-attributes"
+    flags = "-Og -Wall -Wextra -Werror -Wno-ignored-attributes"
     flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
     settings = [f"-DONNXPAD_ORT_HEADERS={header.parent}", "-DCMAKE_BUILD_TYPE=None", TESTS]
     library = build(tmp_path, *settings, f"-DCMAKE_CXX_FLAGS={flags}")
 
     assert_the_driver_is_right([tmp_path / "driver"], 400 * SWEEP)
-    beyond_32_bits = subprocess.check_output([tmp_path / "huge"], text=True)
-    assert beyond_32_bits.split() == ["right"] * 28
+    if SWEEP > 1:
+        assert_right_beyond_32_bits(tmp_path)
     runtime("ort-cpu")
     paths = (["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(subprocess.check_output(line, text=True).strip() for line in paths)

@@ -18,6 +18,8 @@ from onnxpad._read.survey import survey
 ROOT = Path(__file__).parents[2]
 SWEEP = int(os.environ.get("ONNXPAD_SWEEP", "1"))
 """How many times as many random cases to draw. CI draws a sample."""
+SLOW_SWEEP = 2 * SWEEP if SWEEP > 1 else 1
+"""The same, for cases so slow that CI's sample is half as large."""
 
 
 def parse(model, opset=19):

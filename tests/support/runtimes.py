@@ -12,8 +12,13 @@ from onnxpad._runtime.worker import NotInstalled, Worker
 FOLDER = Path(os.environ.get("ONNXPAD_TEST_RUNTIMES", Path(__file__).parents[2] / ".runtimes"))
 
 ORT_CPU = ["ort-cpu", "ort-cpu@1.30", "ort-cpu@1.24", "ort-cpu@1.20"]
-MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "ort-web@1.22", "openvino", "tract"]
-MEASURED += ["opencv", "opencv@5.0", "opencv@4"]
+MEASURED = [*ORT_CPU, "ort-webgpu", "ort-web", "openvino", "tract"]
+MEASURED += [
+    "opencv",
+    "opencv@5.0",
+    "opencv@4",
+    pytest.param("ort-web@1.22", marks=pytest.mark.sweep),
+]
 PHONES = ["ncnn", "mnn", "litert", "ort-qnn"]
 HARDWARE = ["ort-cuda", "ort-webgpu-hardware"]
 WINE = {

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
-from graphs import SWEEP, WRAP, codes, fix, ops, parse
+from graphs import SLOW_SWEEP, WRAP, codes, fix, ops, parse
 
 import onnxpad
 
@@ -65,7 +65,7 @@ def varied_net(seed, kind, outputs):
 @pytest.mark.parametrize("outputs", ["plain", "outliers", "near zero"])
 @pytest.mark.parametrize("kind", ["float32", "float16", "quantised"])
 def test_a_planted_row_column_or_corner_is_caught_and_the_unharmed_net_passes(kind, outputs):
-    for seed in range(2 * SWEEP):
+    for seed in range(SLOW_SWEEP):
         model, end = varied_net(seed, kind, outputs), -(seed % 2)
         assert fix(model, runner=runner(lambda y, _: y), verify=True, strict=True).report.ok
         assert fix(model, verify=True, strict=True).report.ok
