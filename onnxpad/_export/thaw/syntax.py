@@ -46,10 +46,9 @@ def rewritten(decisions: Decisions, watched: Collection[str] = ()) -> Iterator[N
     files = {*watched, *(decision.line.file for decision in decisions.thawed)}
     codes = {k: code for f in files for k, code in _codes(f, decisions, f in watched).items()}
     with contextlib.ExitStack() as undo:
-        for function in gc.get_objects() if codes else ():
-            is_there = type(function) is FunctionType and function.__code__.co_filename in files
-            if is_there and (new := codes.get(_key(function.__code__))):
-                undo.callback(setattr, function, "__code__", function.__code__)
+        for function in (f for f in gc.get_objects() if type(f) is FunctionType) if codes else ():
+            if (old := function.__code__).co_filename in files and (new := codes.get(_key(old))):
+                undo.callback(setattr, function, "__code__", old)
                 function.__code__ = new
         yield
 
