@@ -152,6 +152,7 @@ def test_the_page_in_a_real_browser(runtime):
     }
 
 
+@pytest.mark.sweep
 def test_the_gpu_benchmark_runs_without_a_gpu_when_dry(library):
     line = [sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run"]
     assert subprocess.check_output(line, text=True).count("onnxpad: geometric mean") == 4
