@@ -72,7 +72,7 @@ def announce(whole: WholePart) -> None:
 def _whole_part(whole: WholePart) -> str:
     return (
         f"Because of {whole.kind}, {count(whole.nodes, 'node')} must run whole. The largest, "
-        f"{whole.node}, takes {whole.bytes / 1e6:,.1f} MB"
+        f"{whole.node}, takes at least {whole.bytes / 1e6:,.1f} MB"
     )
 
 

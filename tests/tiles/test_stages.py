@@ -190,7 +190,9 @@ def test_outputs_of_every_kind_and_sizes_that_only_a_run_tells():
 def test_what_runs_whole_is_told_beforehand_or_refused():
     onnx.save(ATTENTION, "m.onnx")
     shape = ["--shape", "x=1x4x30x40"]
-    words = "Because of attention, 3 nodes must run whole. The largest, softmax, takes 11.5 MB"
+    words = (
+        "Because of attention, 3 nodes must run whole. The largest, softmax, takes at least 11.5 MB"
+    )
     assert words in CliRunner().invoke(main, ["halo", "m.onnx", *shape]).stdout
     result = CliRunner().invoke(main, ["run", "m.onnx", "--tile", "16", "--json", *shape])
     assert words in result.stderr and json.loads(result.stdout)["stages"] == 3
