@@ -86,7 +86,7 @@ class Facts:
 
     def is_well_formed(self, node: ir.Node) -> bool:
         """Whether the node fits its schema, and has the same attributes in every call."""
-        attributes = self._attributes.get(node, node.attributes)
+        attributes = self._attributes.get(node, node.attributes.data)
         is_unread = (a.value is None or isinstance(a.value, bytes) for a in attributes.values())
         if not node.outputs or any(is_unread):
             return False

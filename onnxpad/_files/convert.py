@@ -96,7 +96,7 @@ def roots(model: ir.Model) -> list[ir.Graph]:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():  # the plain dict is faster
         if (kind := attribute.type) in _WITH_GRAPHS and not attribute.is_ref():
             yield from attribute.value if kind == ir.AttributeType.GRAPHS else [attribute.value]
 
@@ -104,7 +104,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
     """Every node, those of a subgraph before the node that holds it."""
     for node in graph:
-        for subgraph in subgraphs(node) if node.attributes else ():
+        for subgraph in subgraphs(node):
             yield from walk(subgraph)
         yield node
 

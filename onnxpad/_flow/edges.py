@@ -5,6 +5,7 @@ An operand with no edge is read element by element.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal, NamedTuple
@@ -126,7 +127,7 @@ class Step:
     needs: list[tuple[Integer, int]] = field(default_factory=list)
     equal: list[tuple[Integer, Integer]] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def outputs(self) -> list[ir.Value]:
         return [value for value in self.node.outputs if value.name]
 

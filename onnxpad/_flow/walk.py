@@ -81,7 +81,8 @@ class Flow:
 
     def axes_behind(self, *numbers: Integer) -> AxisSet:
         """The axes on which the numbers may depend."""
-        for symbol in symbols.in_order(n for n in numbers if n not in self._behind):
+        new = [n for n in numbers if isinstance(n, Symbol) and n not in self._behind]
+        for symbol in symbols.in_order(new) if new else ():
             own = (self._behind.get(operand, _NONE) for operand in symbol.operands)
             self._behind.setdefault(symbol, _NONE.union(*own))
         return _NONE.union(*(self._behind.get(n, _NONE) for n in numbers))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Roles:
         self.leaves = {axis.length for axis in reading.axes}
         self.told_shapes: dict[ir.Value, ir.Value] = {}
         self._measured = self._tensors_behind_sizes()
+        self.data, self._is_regular = functools.cache(self._data), functools.cache(self._regular)
         self.of = {step: self._role(step) for step in self._needed()}
 
     def parts(self, value: ir.Value) -> list[Part]:
@@ -71,7 +73,7 @@ class Roles:
         """Whether the shapes of the inputs decide these sizes."""
         return self.leaves.issuperset(symbols.leaves(sizes))
 
-    def data(self, step: Step) -> list[ir.Value]:
+    def _data(self, step: Step) -> list[ir.Value]:
         """The tensors whose elements it reads, or whose shape only a run can tell."""
         is_a_cast = step.op == "CastLike" and self.facts[step.outputs[0]].dtype
         inputs = step.inputs[:1] if is_a_cast else step.node.inputs
@@ -147,7 +149,7 @@ class Roles:
         is_view = step.op in RESHAPES and data == step.inputs[:1] and not step.edges
         return Role.VIEW if is_view and not step.outputs[0].is_graph_output() else Role.LOCAL
 
-    def _is_regular(self, value: ir.Value) -> bool:
+    def _regular(self, value: ir.Value) -> bool:
         """Whether each axis lies in it at most once, at a known place and size."""
         if self.facts[value].dims is None:
             return False
