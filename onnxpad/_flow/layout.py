@@ -83,12 +83,6 @@ def alone(parts: Parts) -> Part | None:
     return parts[0] if len(parts) == 1 and parts[0].axis else None
 
 
-def is_unfolded(layout: Layout) -> bool:
-    """Whether each followed axis lies in the tensor at most once, and is joined with no other."""
-    found = [(part.axis, alone(layout[position])) for position, part in followed(layout)]
-    return len({axis for axis, part in found if part}) == len(found)
-
-
 def reshaped(
     layout: Layout, dims: Sequence[Integer], algebra: Algebra
 ) -> tuple[Layout, list[tuple[Part, int]]]:

@@ -39,8 +39,6 @@ class Builder:
     If the data is `quantised`, the finished graph keeps it so.
     """
 
-    counts_in: type[np.integer[Any]] = np.int64  # the type of the numbers in `compute`
-
     def __init__(
         self,
         opset: int,
@@ -233,7 +231,7 @@ class Builder:
             return self.value(a)
         if self.opset < 7:
             raise Unavailable
-        a, b = (np.array([n], self.counts_in) if isinstance(n, int) else n for n in (a, b))
+        a, b = (int64s([n]) if isinstance(n, int) else n for n in (a, b))
         if op_type in ("Max", "Min") and self.opset < 12:  # they take only floats there
             gap = self.op("Abs", self.op("Sub", a, b))
             twice = self.op("Add" if op_type == "Max" else "Sub", self.op("Add", a, b), gap)
