@@ -83,6 +83,22 @@ def alone(parts: Parts) -> Part | None:
     return parts[0] if len(parts) == 1 and parts[0].axis else None
 
 
+def flat(layout: Layout) -> list[Part]:
+    """The axes of the unfolded tensor, in which each part has one of its own."""
+    return [part for parts in layout for part in parts]
+
+
+def is_folded(layout: Layout) -> bool:
+    """Whether some axis of the tensor is made of several parts."""
+    return any(len(parts) > 1 for parts in layout)
+
+
+def has_twice(layout: Layout) -> bool:
+    """Whether some followed axis lies in the tensor more than once, as in attention."""
+    axes = [part.axis for _, part in followed(layout)]
+    return len(set(axes)) < len(axes)
+
+
 def reshaped(
     layout: Layout, dims: Sequence[Integer], algebra: Algebra
 ) -> tuple[Layout, list[tuple[Part, int]]]:
@@ -90,7 +106,7 @@ def reshaped(
 
     Axes that stay at the front are matched first. The rest are filled from the last.
     """
-    pending = [part for parts in layout for part in parts if part.size != 1]
+    pending = [part for part in flat(layout) if part.size != 1]
     result: list[list[Part]] = [[] for _ in dims]
     places = [i for i, size in enumerate(dims) if size != 1]
     while len(places) > 1 and pending and pending[0].size == dims[places[0]]:

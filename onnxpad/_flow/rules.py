@@ -14,7 +14,17 @@ from typing import Any
 from onnxpad._analysis import sizes
 from onnxpad._flow import local_rules
 from onnxpad._flow.edges import JUST_BELOW, Last, Local, Opaque, Position, Recurrence, Statistic
-from onnxpad._flow.layout import Layout, NotFollowed, Part, Parts, alone, followed, plain, reshaped
+from onnxpad._flow.layout import (
+    Layout,
+    NotFollowed,
+    Part,
+    Parts,
+    alone,
+    followed,
+    has_twice,
+    plain,
+    reshaped,
+)
 from onnxpad._flow.visit import Visit
 from onnxpad._meaning.quantisation import PAIR
 from onnxpad._meaning.window import OPERATORS
@@ -227,7 +237,7 @@ def _contract(v: Visit, terms: Sequence[Sequence[str]], result: Sequence[str]) -
     dims = v.dims()
     if len(result) != len(dims) or any(len(v.read(i)) != len(t) for i, t in enumerate(terms)):
         raise NotFollowed("is malformed")
-    is_paired = any(_has_twice(v.read(i)) for i in range(len(terms)))
+    is_paired = any(has_twice(v.read(i)) for i in range(len(terms)))
     words = _ATTENTION if is_paired else {"what": "a product over the axis", "why": _WHOLE}
     for letter in dict.fromkeys(at for term in terms for at in term if at not in result):
         operand, position = places(letter)[0]
@@ -235,11 +245,6 @@ def _contract(v: Visit, terms: Sequence[Sequence[str]], result: Sequence[str]) -
         for operand, position in places(letter):
             v.along([position], Statistic, operand, kind="other", **words)
     return [tuple(v.broadcast(places(at), n) for at, n in zip(result, dims, strict=True))]
-
-
-def _has_twice(layout: Layout) -> bool:
-    axes = [part.axis for _, part in followed(layout)]
-    return len(set(axes)) < len(axes)
 
 
 def _matmul(v: Visit) -> list[Layout]:
@@ -284,7 +289,7 @@ def _softmax(v: Visit) -> list[Layout]:
     if v.op == "Hardmax":
         v.along(axes, Opaque, what="a Hardmax", why=_WHOLE)
         return [v.read()]
-    what = "attention" if _has_twice(v.read()) else "a Softmax"
+    what = "attention" if has_twice(v.read()) else "a Softmax"
     v.along(axes, Statistic, kind="other", neutral="lowest", what=what, why=_WHOLE)
     return [v.read()]
 

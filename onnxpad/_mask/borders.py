@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxpad._analysis import sizes
 from onnxpad._analysis.symbols import Integer
 from onnxpad._flow.edges import Border, Local, Step, Stretch
+from onnxpad._flow.layout import is_folded
 from onnxpad._flow.local_rules import coordinates, same_begin
 from onnxpad._flow.rules import RESIZES
 from onnxpad._forms.counting import FLOAT
@@ -93,7 +94,7 @@ def _extended(
     y = items.gathered(x, layout, position, indices)
     if border.mode is not Mode.CONSTANT:
         return y
-    if any(len(parts) > 1 for parts in layout):
+    if is_folded(layout):
         raise CannotRewrite(
             "pads by each item's length while the batch is joined with another axis"
         )
@@ -169,7 +170,7 @@ def _window(
         span, varies = spans[i], bool(items.varying(layout, [i]))
         if window.counts_padding and not span.ceil:
             continue
-        if not varies or any(len(parts) > 1 for parts in layout):
+        if not varies or is_folded(layout):
             raise CannotRewrite("averages by a length that is not masked")
         row = g.count("Mul", items.positions(items.size(dims[i])), span.stride)
         counts: list[ir.Value] = []
@@ -191,7 +192,7 @@ def _resampled(m: Masker, step: Step) -> ir.Value:
     g, items, given, (x, y) = m.g, m.items, m.facts.attributes(step.node), _ends(step)
     mode, dtype, layout = given.get("mode", "nearest"), dtype_of(m.facts, x), m.flow.layout(x)
     is_plain = mode == "nearest" or (mode == "linear" and dtype.kind == "f")
-    if not is_plain or given.get("antialias") or any(len(parts) > 1 for parts in layout):
+    if not is_plain or given.get("antialias") or is_folded(layout):
         raise CannotRewrite("resizes by each item's length, with a filter that is not served")
     asked, is_sized = sizes.resize_request(m.facts.as_rule_input(step.node))
     old, new, result = m.facts[x].dims or (), m.facts[y].dims or (), g[x]

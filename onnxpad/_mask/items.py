@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxpad._analysis import symbols
 from onnxpad._analysis.symbols import Integer
-from onnxpad._flow.layout import FollowedAxis, Layout, Part, followed
+from onnxpad._flow.layout import FollowedAxis, Layout, Part, flat, followed, is_folded
 from onnxpad._flow.lengths import Lengths
 from onnxpad._flow.walk import Flow
 from onnxpad._forms.graph_copy import GraphCopy
@@ -104,7 +104,7 @@ class Items:
 
         Its columns go along the part with the index `place`. With None it has one column.
         """
-        g, parts = self.g, [part for each in layout for part in each]
+        g, parts = self.g, flat(layout)
         if not self.has_batch(layout):
             raise CannotRewrite(
                 "reads a tensor that all items share, beyond their own lengths. A batch of 1 "
@@ -123,7 +123,7 @@ class Items:
         self, x: ir.Value, layout: Layout, change: Callable[[ir.Value], ir.Value]
     ) -> ir.Value:
         """Change `x` while each of its parts has an axis of its own."""
-        if all(len(parts) == 1 for parts in layout):
+        if not is_folded(layout):
             return change(x)
         g, shape = self.g, list[Int]()
         for i, parts in enumerate(layout):
@@ -132,7 +132,7 @@ class Items:
 
     def inside(self, layout: Layout, places: Iterable[int]) -> ir.Value:
         """A mask of what lies within each item's length, in the parts with these indices."""
-        g, parts = self.g, [part for each in layout for part in each]
+        g, parts = self.g, flat(layout)
 
         def along(place: int) -> ir.Value:
             part = parts[place]
@@ -170,7 +170,7 @@ class Items:
             return g.op("Gather", x, g.reshape(g.value(indices), [-1]), axis=position)
         self.spread(g.value(indices), layout)  # which raises if the items share the tensor
         at = place_of(layout, position)
-        first = next(i for i, p in enumerate(_flat(layout)) if p.axis is self.batch)
+        first = next(i for i, p in enumerate(flat(layout)) if p.axis is self.batch)
         sizes = [
             size
             for i, parts in enumerate(layout)
@@ -200,10 +200,6 @@ class Items:
                 raise CannotRewrite("has an output whose length is not known")
             if (np.diff(lengths.at(size, lengths.samples)) < 0).any():
                 raise CannotRewrite("has an output that gets shorter for some longer input")
-
-
-def _flat(layout: Layout) -> list[Part]:
-    return [part for parts in layout for part in parts]
 
 
 def place_of(layout: Layout, position: int) -> int:

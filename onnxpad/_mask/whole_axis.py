@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpad._analysis.operators import stands_for
 from onnxpad._analysis.symbols import Symbol
 from onnxpad._flow.edges import Edge, Last, Length, Recurrence, Statistic, Step
-from onnxpad._flow.layout import Part
+from onnxpad._flow.layout import Part, is_folded
 from onnxpad._flow.rules import POINTWISE, RESHAPES
 from onnxpad._forms.counting import FLOAT
 from onnxpad._mask.items import places_of
@@ -108,7 +108,7 @@ def _normalised(m: Masker, step: Step, edges: Sequence[Statistic]) -> ir.Value:
     rank, positions = len(layout), [edge.position for edge in edges]
     per_channel = step.op in ("InstanceNormalization", "GroupNormalization")
     axes = list(range(2 if per_channel else given.get("axis", -1) % rank, rank))
-    if any(len(parts) > 1 for parts in layout[: axes[0]]):
+    if is_folded(layout[: axes[0]]):
         raise CannotRewrite("normalises while the batch is joined with another axis")
     outer = (*layout[: axes[0]], *[(Part(1),)] * len(axes))
     share = items.spread(items.share(items.varying(layout, positions)), outer)
@@ -184,7 +184,7 @@ def by_length(m: Masker, step: Step, edges: Sequence[Length]) -> list[ir.Value]:
     """An elementwise step with an operand such as `1 / n`, which each item has for itself."""
     layout, dims = m.flow.layout(step.outputs[0]), m.facts[step.outputs[0]].dims
     operands = [x for x in step.inputs if x]
-    if any(len(parts) > 1 for parts in layout) or all(m.facts[x].dims != dims for x in operands):
+    if is_folded(layout) or all(m.facts[x].dims != dims for x in operands):
         raise CannotRewrite("uses the length while the batch is joined with another axis")
     numbers = filter(None, (step.inputs[edge.operand] for edge in edges))
     return m.g.copy(step.node, {x: m.items.spread(_for_each(m, x), layout) for x in numbers})

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpad._flow.layout import Part
+from onnxpad._flow.layout import Part, flat, is_folded
 from onnxpad._flow.rules import POINTWISE
 from onnxpad._forms.counting import INT
 from onnxpad._forms.graph_copy import GraphCopy, declaration
@@ -88,12 +88,12 @@ class States:
 
     def axis(self, value: ir.Value) -> int:
         """Where the stream lies in the unfolded tensor."""
-        parts = [part for each in self.flow.layout(value) for part in each]
+        parts = flat(self.flow.layout(value))
         return next(i for i, part in enumerate(parts) if part.axis)
 
     def folded(self, x: ir.Value, like: ir.Value, count: int, *, unfold: bool = False) -> ir.Value:
         """Turn an unfolded tensor into the shape of an old value, or the other way."""
-        is_joined = any(len(parts) > 1 for parts in self.flow.layout(like))
+        is_joined = is_folded(self.flow.layout(like))
         return self.g.reshape(x, self.shape(like, count, unfolded=unfold)) if is_joined else x
 
     def filled(self, x: ir.Value, like: ir.Value, first: int, count: int, fill: Fill) -> ir.Value:

@@ -15,7 +15,7 @@ from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._flow.axes import Reading
 from onnxpad._flow.edges import Local, Step
 from onnxpad._flow.extent import is_local
-from onnxpad._flow.layout import FollowedAxis, Part, followed
+from onnxpad._flow.layout import FollowedAxis, Part, flat, followed, has_twice
 from onnxpad._flow.lengths import Lengths
 from onnxpad._flow.rules import RESHAPES
 from onnxpad._forms.graph_copy import captured
@@ -64,7 +64,7 @@ class Roles:
 
     def parts(self, value: ir.Value) -> list[Part]:
         """The axes of the unfolded tensor."""
-        return [part for parts in self.flow.layout(value) for part in parts]
+        return flat(self.flow.layout(value))
 
     def is_cut(self, value: ir.Value) -> bool:
         return any(followed(self.flow.layout(value))) and self._is_regular(value)
@@ -154,8 +154,7 @@ class Roles:
         if self.facts[value].dims is None:
             return False
         layout = self.flow.layout(value)
-        axes = [part.axis for _, part in followed(layout)]
-        return len(set(axes)) == len(axes) and all(
+        return not has_twice(layout) and all(
             (self.flow.grows_in_step(part) if part.axis else not self.flow.axes_behind(part.size))
             and (len(parts) == 1 or self.is_known(part.size))
             for parts in layout

@@ -18,7 +18,7 @@ from onnxpad._analysis.symbols import Symbol
 from onnxpad._compare.inputs import Feeds
 from onnxpad._files.load import Source
 from onnxpad._flow.edges import Step
-from onnxpad._flow.layout import FollowedAxis
+from onnxpad._flow.layout import FollowedAxis, is_folded
 from onnxpad._forms.graph_copy import GraphCopy, declaration, real_inputs, unused_name
 from onnxpad._progress import Progress
 from onnxpad._report import OnnxPadError, printable
@@ -215,8 +215,7 @@ class Staged:
         return x.reshape(shape)
 
     def _is_folded(self, value: ir.Value) -> bool:
-        is_joined = any(len(parts) > 1 for parts in self.roles.flow.layout(value))
-        return is_joined and self.roles.is_cut(value)
+        return is_folded(self.roles.flow.layout(value)) and self.roles.is_cut(value)
 
 
 def _named(values: Sequence[ir.Value], taken: list[str | None]) -> dict[str, ir.Value]:

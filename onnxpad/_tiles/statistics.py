@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpad._flow.edges import Statistic, Step
-from onnxpad._flow.layout import followed
+from onnxpad._flow.layout import flat, followed
 from onnxpad._flow.walk import Flow
 from onnxpad._forms.counting import FLOAT
 from onnxpad._forms.graph_copy import GraphCopy
@@ -85,7 +85,7 @@ def with_operands(g: GraphCopy, step: Step) -> list[ir.Value]:
 def gatherer(step: Step, flow: Flow) -> Reducer | Moments:
     """It takes parts of the unfolded operand."""
     layout, reduced = flow.layout(step.inputs[0]), {edge.axis for edge in step.edges}
-    parts = [part for each in layout for part in each]
+    parts = flat(layout)
     if step.op in NORMS:
         return Moments([*map(len, layout)], flow.facts.attributes(step.node))
     axes = tuple(i for i, part in enumerate(parts) if part.axis in reduced)
