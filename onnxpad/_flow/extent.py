@@ -21,6 +21,7 @@ from onnxpad._flow.layout import Part, alone, followed
 from onnxpad._flow.lengths import Lengths
 from onnxpad._flow.walk import Flow
 from onnxpad._meaning.pad import Array, Mode
+from onnxpad._report import printable
 
 
 class Obstacle(NamedTuple):
@@ -28,6 +29,11 @@ class Obstacle(NamedTuple):
 
     step: Step
     edge: Edge
+
+    @property
+    def told(self) -> str:
+        """A clause for a message."""
+        return f"the node '{printable(self.step.label)}' {self.edge.why}"
 
 
 @dataclass(frozen=True)
@@ -55,14 +61,20 @@ def is_local(edge: Edge) -> bool:
     return isinstance(edge, Local) and not (edge.border and edge.border.mode is Mode.WRAP)
 
 
+def has_a_halo(edge: Edge, lengths: Lengths, remainder: int) -> bool:
+    """Whether it is local, and does not drift at lengths of this remainder."""
+    if not (isinstance(edge, Local) and is_local(edge)):
+        return False
+    return not lengths.at(edge.drift, lengths.long(remainder))
+
+
 def obstacles(flow: Flow, lengths: Lengths, remainder: int) -> list[Obstacle]:
     """List every obstacle along the axis, in the graph's order, at lengths of this remainder."""
-    axis, length = lengths.axis, lengths.long(remainder)
+    axis = lengths.axis
     found = [
         Obstacle(step, edge)
         for step, edge in flow.edges
-        if edge.axis is axis
-        and (not is_local(edge) or (isinstance(edge, Local) and lengths.at(edge.drift, length)))
+        if edge.axis is axis and not has_a_halo(edge, lengths, remainder)
     ]
     for y in flow.facts.model.graph.outputs:
         layout, step = flow.layout(y), flow.step_of.get(y.producer())  # type: ignore[arg-type]

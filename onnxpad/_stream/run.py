@@ -102,8 +102,8 @@ def where_a_tail_begins(cuts: Cuts) -> str:
 def _whole_model(source: Source, axis: int | None, given: Mapping[str, int]) -> Timeline:
     line = timeline(source, axis, given)
     if line.obstacles:
-        cuts = Cuts(source, given, line.reading)
-        raise OnnxPadError(f"The model cannot stream: {_told(line)}. {where_a_tail_begins(cuts)}")
+        where = where_a_tail_begins(Cuts(source, given, line.reading))
+        raise OnnxPadError(f"The model cannot stream: {line.obstacles[0].told}. {where}")
     return line
 
 
@@ -121,7 +121,7 @@ def _split(
         others = "; ".join(listed)
     if (line := cuts.tail(cut := cuts.named(split))).obstacles:
         raise OnnxPadError(
-            f"The tail from '{printable(split)}' cannot stream: {_told(line)}. "
+            f"The tail from '{printable(split)}' cannot stream: {line.obstacles[0].told}. "
             f"{where_a_tail_begins(cuts)}"
         )
     verdict.findings += [
@@ -129,11 +129,6 @@ def _split(
         *([kinds.OTHER_SPLITS(others=others)] if others else []),
     ]
     return cuts.head(cut), line
-
-
-def _told(line: Timeline) -> str:
-    step, edge = line.obstacles[0]
-    return f"the node '{printable(step.label)}' {edge.why}"
 
 
 def _described(model: onnx.ModelProto, p: Protocol) -> Finding:

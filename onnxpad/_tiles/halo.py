@@ -160,7 +160,7 @@ class TiledAxis:
         )
         if found and given is None:
             raise OnnxPadError(
-                f"No exact halo is known along axis {self.position}: {told(found[0])}. To choose "
+                f"No exact halo is known along axis {self.position}: {found[0].told}. To choose "
                 f"the overlap yourself, give halo=."
             )
         least = (
@@ -190,7 +190,7 @@ class TiledAxis:
         """Raise if the usual halo does not hold at this length, or if its `shifts` differ."""
         remainder = length % self.stride
         if found := self.obstacles(remainder):
-            raise self._not_exact(length, told(found[0]))
+            raise self._not_exact(length, found[0].told)
         if shifts and self.extent(remainder).shifts != self.extent(self.remainder).shifts:
             why = "the model then pads its beginning otherwise than the pieces so far assumed"
             raise self._not_exact(length, why)
@@ -204,10 +204,6 @@ class TiledAxis:
             f"Pieces cannot be exact at a length of {length} along axis {self.position}: {why}. "
             f"The nearest {nearest}."
         )
-
-
-def told(obstacle: Obstacle) -> str:
-    return f"the node '{printable(obstacle.step.label)}' {obstacle.edge.why}"
 
 
 def _by_kind(found: Sequence[Obstacle]) -> tuple[ObstacleKind, ...]:

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from onnxpad._analysis import symbols
 from onnxpad._analysis.symbols import Integer, Symbol
 from onnxpad._flow.axes import Reading
-from onnxpad._flow.edges import Local, Step
-from onnxpad._flow.extent import is_local
+from onnxpad._flow.edges import Step
+from onnxpad._flow.extent import has_a_halo, is_local
 from onnxpad._flow.layout import FollowedAxis, Part, flat, followed, has_twice
 from onnxpad._flow.lengths import Lengths
 from onnxpad._flow.rules import RESHAPES
@@ -142,9 +142,7 @@ class Roles:
         if can_be_gathered(step, self.flow):
             return Role.STATISTIC
         for edge in step.edges:
-            lengths = self.lengths[edge.axis]
-            length = lengths.long(self.remainders[edge.axis])
-            if not (isinstance(edge, Local) and is_local(edge)) or lengths.at(edge.drift, length):
+            if not has_a_halo(edge, self.lengths[edge.axis], self.remainders[edge.axis]):
                 return Role.WHOLE
         is_view = step.op in RESHAPES and data == step.inputs[:1] and not step.edges
         return Role.VIEW if is_view and not step.outputs[0].is_graph_output() else Role.LOCAL

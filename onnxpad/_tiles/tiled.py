@@ -17,7 +17,7 @@ from onnxpad._meaning.pad import Array
 from onnxpad._progress import Progress
 from onnxpad._report import OnnxPadError, printable
 from onnxpad._runtime.opened import Opened, Opener
-from onnxpad._tiles.halo import TiledAxis, axes_of, told
+from onnxpad._tiles.halo import TiledAxis, axes_of
 from onnxpad._tiles.pieces import Grid, History, kept_parts, length_of, paste
 from onnxpad._tiles.roles import Roles
 from onnxpad._tiles.smaller import on_smaller_inputs
@@ -237,7 +237,7 @@ class Tiled:
             if length < (axis.fixed or 0):
                 raise OnnxPadError(
                     f"The model's size is fixed at {axis.fixed} along axis {axis.position}, and "
-                    f"{told(axis.obstacles(axis.remainder)[0])}, so it takes no smaller input."
+                    f"{axis.obstacles(axis.remainder)[0].told}, so it takes no smaller input."
                 )
             if refusal := self._refusals.get(axis):
                 if axis.fixed:
