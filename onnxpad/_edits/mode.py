@@ -29,7 +29,7 @@ from onnxpad._flow.edges import Local, Step
 from onnxpad._flow.layout import FollowedAxis, alone
 from onnxpad._flow.lengths import Lengths
 from onnxpad._flow.rules import RESIZES
-from onnxpad._flow.walk import Flow, follow
+from onnxpad._flow.walk import Flow
 from onnxpad._forms import windows
 from onnxpad._forms.pad_node import pad_and_slice
 from onnxpad._forms.small_graph import Builder, Unavailable, resized
@@ -93,7 +93,7 @@ def to_a_mode(
 
 def _followed(reading: Reading, indices: Sequence[int] | None) -> tuple[Flow, list[FollowedAxis]]:
     chosen = list(reading.spatial) if indices is None else reading.named(indices)
-    return follow(reading.survey, list(dict.fromkeys([*reading.spatial, *chosen]))), chosen
+    return reading.along(*dict.fromkeys([*reading.spatial, *chosen])), chosen
 
 
 def _rolling_claim(

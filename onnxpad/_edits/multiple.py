@@ -15,7 +15,7 @@ from onnxpad._edits import applied, length_in, whole_strides
 from onnxpad._files.load import Source
 from onnxpad._flow.axes import by_name, read
 from onnxpad._flow.layout import FollowedAxis
-from onnxpad._flow.walk import Flow, follow
+from onnxpad._flow.walk import Flow
 from onnxpad._meaning.pad import Mode, apply
 from onnxpad._passes import multiple as multiples
 from onnxpad._passes.multiple import Padding
@@ -44,7 +44,7 @@ def to_a_multiple(
         raise OnnxPadError(
             f"At opset {opset} a Pad has fixed amounts. Run fix with --opset {_RUN_TIME_PAD} first."
         )
-    flow = follow(reading.survey, padded)
+    flow = reading.along(*padded)
     padding, dims = multiples.plan(reading, flow, multiple), " and ".join(a.name for a in padded)
     if padding.multiple == 1:
         verdict.findings.append(kinds.TAKES_ANY_SIZE(dims=dims))

@@ -1,7 +1,7 @@
 """The flow: where the inputs' axes lie in each tensor, and what each node reads along them.
 
     reading = read(source)
-    flow = follow(reading.survey, reading.spatial)
+    flow = reading.along(*reading.spatial)
     flow.layout(value)    for each axis of the tensor, its parts: followed or not, and how coarse
     flow.steps[i].edges   Local, Statistic, Recurrence, Position, Length or Opaque
 

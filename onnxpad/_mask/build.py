@@ -26,7 +26,6 @@ from onnxpad._flow.edges import (
 )
 from onnxpad._flow.layout import FollowedAxis, alone, followed
 from onnxpad._flow.lengths import Lengths
-from onnxpad._flow.walk import follow
 from onnxpad._forms.graph_copy import GraphCopy, declaration, real_inputs, unused_name
 from onnxpad._forms.small_graph import Int
 from onnxpad._mask import borders, whole_axis
@@ -65,7 +64,7 @@ def masked(reading: Reading, axes: Sequence[FollowedAxis], batch: FollowedAxis |
 
     Raises OnnxPadError, which names the node, if some step cannot be made right.
     """
-    flow = follow(reading.survey, [*axes, *filter(None, [batch])])
+    flow = reading.along(*axes, *filter(None, [batch]))
     lengths = {axis: Lengths(flow, axis) for axis in axes}
     g, graph = GraphCopy(flow.facts, "masked"), flow.facts.model.graph
     m, live = Masker(Items(g, flow, batch, lengths)), set(flow.steps)
