@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from onnxpad._compare.inputs import Feeds, Inputs
+from onnxpad._compare.inputs import Inputs
 from onnxpad._edit import editor
 from onnxpad._edit.patch import Change
 from onnxpad._files.convert import to_proto
@@ -23,11 +23,6 @@ def applied(source: Source, flow: Flow, changes: Iterable[Change]) -> Source:
     if not editor.edit(flow.facts.model, changes):
         return source
     return replace(source, skeleton=to_proto(flow.facts.model))
-
-
-def length_in(feeds: Feeds, axis: FollowedAxis) -> int:
-    value, position = axis.first
-    return int(feeds[str(value.name)].shape[position])
 
 
 def whole_strides(

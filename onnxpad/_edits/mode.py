@@ -21,7 +21,7 @@ from onnxpad._compare.inputs import Feeds
 from onnxpad._compare.outcome import Failure, NotRun
 from onnxpad._edit.names import TO_MULTIPLE, site_label
 from onnxpad._edit.patch import Replacement
-from onnxpad._edits import applied, length_in, whole_strides
+from onnxpad._edits import applied, whole_strides
 from onnxpad._files.convert import all_nodes, name_of
 from onnxpad._files.load import Source
 from onnxpad._flow.axes import Reading, by_name, read
@@ -112,7 +112,7 @@ def _rolling_claim(
     outputs = sorted({index for index, *_ in moving})
 
     def shift(feeds: Feeds, axis: FollowedAxis) -> int:
-        length = length_in(feeds, axis)
+        length = axis.length_in(feeds)
         n = strides[axis] if length % common else common
         if length % n or length == n:
             raise OnnxPadError(f"the input is not two or more strides of {common} long")

@@ -11,7 +11,7 @@ from onnxpad._compare.compare import Run
 from onnxpad._compare.inputs import Feeds, Inputs
 from onnxpad._compare.outcome import Differs
 from onnxpad._compare.where import Where
-from onnxpad._edits import applied, length_in, whole_strides
+from onnxpad._edits import applied, whole_strides
 from onnxpad._files.load import Source
 from onnxpad._flow.axes import by_name, read
 from onnxpad._flow.layout import FollowedAxis
@@ -113,7 +113,7 @@ def _padded_by_numpy(open: Open, original: Source, padding: Padding) -> Run:
 
     def crop(feeds: Feeds, ys: list[Any]) -> list[Any]:
         for each in padding.crops:
-            surplus = each.surplus(length_in(feeds, each.axis), padding.multiple)
+            surplus = each.surplus(each.axis.length_in(feeds), padding.multiple)
             begin, end = (-surplus, 0) if each.is_reversed else (0, -surplus)
             ys[each.output] = apply(ys[each.output], Mode.CONSTANT, [(each.position, begin, end)])
         return ys

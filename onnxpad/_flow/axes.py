@@ -61,7 +61,7 @@ class Reading:
         return self.flow if self.flow.axes == [*axes] else follow(self.survey, axes)
 
     def lengths_of(self, feeds: Mapping[str, Any]) -> dict[symbols.Symbol, int]:
-        return {a.length: feeds[str(a.first.value.name)].shape[a.first.position] for a in self.axes}
+        return {a.length: a.length_in(feeds) for a in self.axes}
 
     def named(self, indices: Sequence[int]) -> list[FollowedAxis]:
         """The axes with these indices in the first input that has a spatial one, or any."""

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -47,6 +47,9 @@ class FollowedAxis:
     @property
     def first(self) -> InputAxis:
         return next(iter(self.inputs))
+
+    def length_in(self, feeds: Mapping[str, Any]) -> int:
+        return int(feeds[str(self.first.value.name)].shape[self.first.position])
 
 
 @dataclass(frozen=True)
