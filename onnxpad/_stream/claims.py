@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,7 @@ def streams(line: Timeline, protocol: Protocol, inputs: Inputs) -> list[Feeds]:
 def played(stream: Source, run: Run, calls: list[Feeds] | None = None) -> Run:
     """A run that takes the whole input. Each call's own inputs are added to `calls`."""
     protocol = stored_in(stream.skeleton)
-    names = [y.name for y in stream.skeleton.graph.output]
-    keeps = {each.keep for each in protocol.outputs.values()}
-    own = [name for name in names if name not in {protocol.done, *keeps, *protocol.states.values()}]
+    own = [y.name for y in stream.skeleton.graph.output if y.name not in protocol.added_outputs]
 
     def call(feeds: Feeds) -> Sequence[Any]:
         if calls is not None:
@@ -69,10 +68,12 @@ def played(stream: Source, run: Run, calls: list[Feeds] | None = None) -> Run:
     return whole
 
 
-def of_a_stream(original: Source, stream: Source, feeds: Sequence[Feeds]) -> Claim:
+def of_a_stream(
+    original: Source, stream: Source, feeds: Sequence[Feeds], calls: list[Feeds] | None = None
+) -> Claim:
     return Claim(
         "streams of several lengths, against the whole run",
-        lambda open: played(stream, open(stream)),
+        lambda open: played(stream, open(stream), calls),
         lambda open: open(original),
         feeds,
         count=len(feeds),
@@ -99,13 +100,9 @@ def of_a_split(original: Source, head: Source, tail: Source, inputs: Inputs) -> 
 
         return run
 
-    def attempts() -> Iterator[Feeds]:
-        for group in inputs.attempts():
-            yield from group
-
     return Claim(
         "the head and then the tail, against the original",
         both,
         lambda open: open(original),
-        attempts(),
+        itertools.chain.from_iterable(inputs.attempts()),
     )

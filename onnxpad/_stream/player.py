@@ -52,7 +52,7 @@ class Player:
             OnnxPadError: An input does not fit, or the whole stream is too short for the model.
         """
         p, blank = self._protocol, self._blank
-        own = {*p.states.values(), p.done, *(each.keep for each in p.outputs.values())}
+        own = p.added_outputs
         state = {name: blank[name] for name in p.states}
         rest = self._checked(feeds or {}, blank.keys() - {*p.inputs, *state, p.length})
         for given, length in self._calls(chunks):

@@ -42,6 +42,11 @@ class Protocol:
     least: int
     most_calls: int
 
+    @property
+    def added_outputs(self) -> set[str]:
+        """Those that the original does not have."""
+        return {self.done, *self.states.values(), *(each.keep for each in self.outputs.values())}
+
     def store(self, model: onnx.ModelProto) -> None:
         model.metadata_props.add(key=METADATA, value=json.dumps({"format": FORMAT, **asdict(self)}))
 
@@ -56,8 +61,8 @@ def stored_in(model: onnx.ModelProto) -> Protocol:
             raise OnnxPadError("The streaming file is from a later onnxpad. Upgrade to read it.")
         outputs = {name: StreamedOutput(**each) for name, each in fields["outputs"].items()}
         protocol = Protocol(**fields | {"outputs": outputs})
-        named = {*protocol.inputs, *protocol.states, protocol.length, protocol.done, *outputs}
-        named |= {*protocol.states.values(), *(each.keep for each in outputs.values())}
+        named = {*protocol.inputs, *protocol.states, protocol.length, *outputs}
+        named |= protocol.added_outputs
     except (ValueError, TypeError, KeyError, AttributeError):
         raise OnnxPadError(f"The streaming file's metadata '{METADATA}' is damaged.") from None
     if not named <= {value.name for value in (*model.graph.input, *model.graph.output)}:

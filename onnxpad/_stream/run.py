@@ -81,8 +81,7 @@ def to_streaming(
     except CannotGenerate as reason:
         verdict.record("stream", checks.reference.name, NotRun(str(reason)))
         return made
-    claim = claims.of_a_stream(line.source, made.stream, feeds)
-    claim = replace(claim, result=lambda open: claims.played(made.stream, open(made.stream), calls))
+    claim = claims.of_a_stream(line.source, made.stream, feeds, calls)
     verdict.require("stream", checks.reference.name, *checks.check(claim))
     ending = [i for i, call in enumerate(calls) if call[protocol.length] < chunk][:1]
     return replace(
